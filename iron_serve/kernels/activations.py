@@ -1,0 +1,65 @@
+"""Rows of activations in both forms that products read: float32, and int8 in groups of 32."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from iron_serve.kernels.launch import aligned
+from iron_serve.kernels.tiles import (
+    Bytes,
+    Floats,
+    absolute,
+    inlined,
+    load,
+    low_byte,
+    maximum,
+    rint,
+    row_max,
+    row_sum,
+    store,
+    to_int,
+)
+
+GROUP = 32
+
+# A group's record: 32 int8 codes, then these. Weight codes are unsigned, so a sum of products starts from
+# -zero * (sum of the inputs' codes); that is worked out here, once, for the zero of each layout.
+SCALE = 32  # float32
+TOTAL = 36  # float32: scale * sum of the codes, which a weight's minimum multiplies
+START_4_BIT, START_8_BIT, START_6_BIT = 40, 44, 48  # int32; the last is two, one for each half of the group
+RECORD = 56
+
+SMALLEST_PEAK = 1e-30  # keeps the reciprocal of an all-zero group finite
+
+
+@dataclass(frozen=True)
+class Activations:
+    floats: np.ndarray  # float32 [rows, width]
+    records: np.ndarray  # uint8 [rows, width / 32 * RECORD]
+
+    @classmethod
+    def empty(cls, rows: int, width: int) -> "Activations":
+        return cls(aligned((rows, width)), aligned((rows, width // GROUP * RECORD), np.uint8))
+
+    def __getitem__(self, rows: slice) -> "Activations":
+        return Activations(self.floats[rows], self.records[rows])
+
+
+@inlined
+def quantize_span(floats: Floats, records: Bytes, start: int, stop: int) -> None:
+    """Write the records for elements `start` to `stop` of contiguous activations."""
+    for group in range(start // GROUP, stop // GROUP):
+        x, record = floats + group * GROUP, records + group * RECORD
+        peak = maximum(row_max(absolute(load(x, GROUP))), SMALLEST_PEAK)
+        scale, inverse = peak * (1 / 127), 127.0 / peak
+        low, high = rint(load(x, 16) * inverse), rint(load(x + 16, 16) * inverse)
+        low_sum, high_sum = row_sum(low), row_sum(high)
+        total = low_sum + high_sum
+        store(record, low_byte(to_int(low)))
+        store(record + 16, low_byte(to_int(high)))
+        store(record + SCALE, scale)
+        store(record + TOTAL, scale * total)
+        store(record + START_4_BIT, to_int(total) * -8)
+        store(record + START_8_BIT, to_int(total) * -128)
+        store(record + START_6_BIT, to_int(low_sum) * -32)
+        store(record + START_6_BIT + 4, to_int(high_sum) * -32)

@@ -1,0 +1,131 @@
+"""Kernels that work along rows: norms, residuals, rotations and gates. Arrays are contiguous float32."""
+
+import math
+
+import numpy as np
+
+from iron_serve.kernels.activations import Activations, quantize_span
+from iron_serve.kernels.launch import Call, Kernel
+from iron_serve.kernels.numerics import exp
+from iron_serve.kernels.tiles import Bytes, Floats, Tile, fma, inlined, load, row_sum, sqrt, store, zeros
+
+LANES = 32
+SLICE = 512  # elements in a unit of elementwise work, so that threads share even one row
+
+# Both gates are x * sigmoid(x * (a + b * x^2)).
+GATES = {"gelu": (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)), "silu": (1.0, 0.0)}
+
+
+def quantize(x: Activations) -> Call:
+    """Bring x's int8 form up to date with its floats."""
+    return _quantize.bind(-(-x.floats.size // SLICE), x.floats, x.records, x.floats.size)
+
+
+@Kernel
+def _quantize(first: int, last: int, _: Bytes, x: Floats, records: Bytes, size: int) -> None:
+    quantize_span(x, records, first * SLICE, min(last * SLICE, size))
+
+
+def normalize(x: np.ndarray, weight: np.ndarray, epsilon: float, out: Activations) -> Call:
+    """out = RMSNorm(x) * weight"""
+    return _normalize.bind(len(x), x, weight, epsilon, out.floats, out.records, x.shape[1])
+
+
+@Kernel
+def _normalize(
+    first: int, last: int, _: Bytes, x: Floats, weight: Floats, epsilon: float, out: Floats, records: Bytes, width: int
+) -> None:
+    for start in range(first * width, last * width, width):
+        _scale_row(x + start, weight, width, True, epsilon, out + start)
+        quantize_span(out, records, start, start + width)
+
+
+def add(total: np.ndarray, update: np.ndarray, weight: np.ndarray | None, epsilon: float, factor: float) -> Call:
+    """total = (total + RMSNorm(update) * weight) * factor; without a weight, the update is added as it is."""
+    normalized = weight is not None
+    return _add.bind(len(total), total, update, weight, normalized, epsilon, factor, total.shape[1])
+
+
+@Kernel
+def _add(
+    first: int, last: int, _: Bytes,
+    total: Floats, update: Floats, weight: Floats, normalized: int, epsilon: float, factor: float, width: int,
+) -> None:  # fmt: skip
+    for start in range(first * width, last * width, width):
+        inverse = _inverse_rms(update + start, width, epsilon)
+        for i in range(0, width, LANES):
+            term = load(update + start + i, LANES)
+            if normalized:
+                term = term * inverse * load(weight + i, LANES)
+            store(total + start + i, (load(total + start + i, LANES) + term) * factor)
+
+
+def prepare_heads(x: np.ndarray, weight: np.ndarray, epsilon: float | None, rotation: np.ndarray | None) -> Call:
+    """In place, for each head of each row: RMSNorm if there is an epsilon, times weight, then RoPE.
+
+    A row of `rotation` is cosines, then sines. Element j turns with element j + half the head.
+    """
+    size = len(weight)
+    options = (epsilon is not None, epsilon or 0.0, rotation, rotation is not None)
+    return _prepare_heads.bind(x.size // size, x, weight, *options, x.shape[1] // size, size)
+
+
+@Kernel
+def _prepare_heads(
+    first: int, last: int, _: Bytes,
+    x: Floats, weight: Floats, normalized: int, epsilon: float, rotation: Floats, rotated: int, heads: int, size: int,
+) -> None:  # fmt: skip
+    half = size // 2
+    for unit in range(first, last):
+        head, turn = x + unit * size, rotation + unit // heads * size
+        _scale_row(head, weight, size, normalized, epsilon, head)
+        for j in range(0, half if rotated else 0, 16):
+            a, b = load(head + j, 16), load(head + half + j, 16)
+            cos, sin = load(turn + j, 16), load(turn + half + j, 16)
+            store(head + j, a * cos - b * sin)
+            store(head + half + j, b * cos + a * sin)
+
+
+def gate(x: Activations, values: np.ndarray, function: str) -> Call:
+    """x = function(x) * values"""
+    return _gate.bind(-(-values.size // SLICE), x.floats, x.records, values, *GATES[function], values.size)
+
+
+@Kernel
+def _gate(
+    first: int, last: int, _: Bytes, gates: Floats, records: Bytes, values: Floats, a: float, b: float, size: int
+) -> None:
+    for unit in range(first, last):
+        start, stop = unit * SLICE, min((unit + 1) * SLICE, size)
+        for i in range(start, stop, LANES):
+            x = load(gates + i, LANES)
+            store(gates + i, x / (1.0 + exp(x * fma(x * x, -b, -a))) * load(values + i, LANES))
+        quantize_span(gates, records, start, stop)
+
+
+def soft_cap(x: np.ndarray, cap: float) -> Call:
+    """x = cap * tanh(x / cap)"""
+    return _soft_cap.bind(-(-x.size // SLICE), x, cap, 2 / cap, x.size)
+
+
+@Kernel
+def _soft_cap(first: int, last: int, _: Bytes, x: Floats, cap: float, slope: float, size: int) -> None:
+    for i in range(first * SLICE, min(last * SLICE, size), LANES):
+        z = load(x + i, LANES)
+        # The last term keeps a NaN, which exp's clamp would pass off as a number.
+        store(x + i, (1.0 - 2.0 / (1.0 + exp(z * slope))) * cap + (z - z))
+
+
+@inlined
+def _inverse_rms(x: Floats, width: int, epsilon: float) -> Tile:
+    squares = zeros(1, LANES)
+    for i in range(0, width, LANES):
+        squares = fma(load(x + i, LANES), load(x + i, LANES), squares)
+    return 1.0 / sqrt(row_sum(squares) / width + epsilon)
+
+
+@inlined
+def _scale_row(x: Floats, weight: Floats, width: int, normalized: int, epsilon: float, out: Floats) -> None:
+    inverse = _inverse_rms(x, width, epsilon) if normalized else zeros(1, 1) + 1.0
+    for i in range(0, width, LANES):
+        store(out + i, load(x + i, LANES) * inverse * load(weight + i, LANES))
