@@ -1,0 +1,1 @@
+"""Finding and reading checkpoints, quantising them, and packing them for a device."""

@@ -1,0 +1,64 @@
+"""A checkpoint on disk: its description, and where each tensor lies. Tensors are read in parts, never whole."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType
+
+from iron_serve.weights.config import ModelConfig, TextConfig
+
+
+@dataclass(frozen=True)
+class Tensor:
+    path: Path
+    offset: int
+    type: GGMLQuantizationType  # GGUF's types include the float ones of safetensors
+    shape: tuple[int, ...]
+    interleaved_head: int = 0  # if not 0, rows come in heads of this size, with RoPE's partners adjacent
+
+    @property
+    def row_bytes(self) -> int:
+        weights, size = gguf.GGML_QUANT_SIZES[self.type]
+        return math.prod(self.shape[-1:]) // weights * size
+
+    def raw_rows(self, start: int, count: int) -> np.ndarray:
+        """Return rows as stored, uint8 [count, row_bytes], but with RoPE's partners half a head apart."""
+        rows = np.fromfile(self.path, np.uint8, count * self.row_bytes, offset=self.offset + start * self.row_bytes)
+        if self.interleaved_head:
+            rows = rows.reshape(-1, self.interleaved_head // 2, 2, self.row_bytes).transpose(0, 2, 1, 3)
+        return rows.reshape(count, self.row_bytes)
+
+    def floats(self, raw: np.ndarray) -> np.ndarray:
+        return gguf.dequantize(raw, self.type)
+
+    def vector(self) -> np.ndarray:
+        return self.floats(self.raw_rows(0, 1))[0]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    model: ModelConfig
+    text: TextConfig
+    tokenizer_json: str
+    tensors: dict[str, Tensor]  # by GGUF name, without ".weight"
+
+
+class Table:
+    """An embedding table, left in the checkpoint. Rows are read, not mapped, so that none stays resident."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+
+    def lookup(self, ids: np.ndarray) -> np.ndarray:
+        tensor, size = self._tensor, self._tensor.row_bytes
+        distinct, places = np.unique(ids, return_inverse=True)
+        raw = np.empty((len(distinct), size), np.uint8)
+        with tensor.path.open("rb", buffering=0) as file:
+            for row, token in zip(raw, distinct.tolist(), strict=True):
+                file.seek(tensor.offset + token * size)
+                if file.readinto(row.data) != size:
+                    raise OSError(f"{tensor.path} has been cut short")
+        return tensor.floats(raw)[places]

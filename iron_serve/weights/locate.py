@@ -1,0 +1,98 @@
+"""Turn what the user calls a model into a file or folder on disk, downloading it if need be."""
+
+import json
+import re
+from fnmatch import fnmatch
+from pathlib import Path
+
+from iron_serve.errors import StartupError
+from iron_serve.home import cached_folder, fingerprint
+from iron_serve.weights import hf_folder
+
+ALIASES = {
+    "gemma4": "google/gemma-4-E2B-it-qat-q4_0-gguf",
+    "gemma4:e2b": "google/gemma-4-E2B-it-qat-q4_0-gguf",
+    "gemma4:e4b": "google/gemma-4-E4B-it-qat-q4_0-gguf",
+}
+PREFERRED_TYPES = ("q4_0", "q4_1", "q8_0", "q6_k")  # those that run as they are, fastest first
+_REPOSITORY = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
+
+
+def locate(model: str) -> Path:
+    """`model` is an alias, a .gguf file, a folder, `owner/repository` or `owner/repository:TYPE`."""
+    path = Path(model).expanduser()
+    if model.lower() not in ALIASES and model and path.exists():
+        if path.is_file() or ((path / "config.json").exists() and any(path.glob("*.safetensors"))):
+            return path
+        return path / _choose([file.name for file in path.iterdir()], None, model)[0]
+    match = _REPOSITORY.fullmatch(ALIASES.get(model.lower(), model))
+    if match is None or model.lower().endswith(".gguf"):
+        aliases = ", ".join(ALIASES)
+        raise StartupError(f"{model!r} is not a file, a folder, a Hub repository (owner/name) or one of {aliases}")
+    return _download(match[1], match[2])
+
+
+def names_of(model: str) -> list[str]:
+    """Return what clients may call the model. The first is the one to list, and gives away no local path."""
+    path = Path(model).expanduser()
+    if repository := ALIASES.get(model.lower()):
+        return [model, *(alias for alias in ALIASES if ALIASES[alias] == repository), repository]
+    if not path.exists():
+        return [model]
+    return [path.stem, path.name, model] if path.is_file() else [path.resolve().name, model]
+
+
+def _choose(names: list[str], wanted: str | None, place: str) -> list[str]:
+    """Return the files that make up the model: the Hugging Face set, or one GGUF file."""
+    if not wanted and any(fnmatch(name, "model*.safetensors") for name in names):
+        if "config.json" not in names:
+            raise StartupError(f"{place} has safetensors weights but no config.json")
+        return [name for name in names if any(fnmatch(name, pattern) for pattern in hf_folder.FILES)]
+    models = [name for name in names if name.lower().endswith(".gguf") and not re.search("mmproj|mtp", name.lower())]
+    if not models:
+        raise StartupError(f"{place} holds no model: neither a .gguf file nor model.safetensors")
+    if len(models) == 1 and not wanted:
+        return models
+    for tag in [wanted] if wanted else PREFERRED_TYPES:
+        matches = [name for name in models if re.search(rf"(?<![a-z0-9]){re.escape(tag)}(?![a-z0-9_])", name, re.I)]
+        if len(matches) == 1:
+            return matches
+        if matches:
+            break
+    raise StartupError(
+        f"name one of the files in {place}, by its path or as owner/name:TYPE: {', '.join(sorted(models))}"
+    )
+
+
+def _download(repository: str, wanted: str | None) -> Path:
+    """The first start fixes the revision and the files, so later ones need no network."""
+    import httpx2
+    from huggingface_hub import errors, hf_hub_download, model_info  # slow to import, and local models need none of it
+
+    def pin(folder: Path) -> None:
+        try:
+            info = model_info(repository, timeout=30)
+        except failures as error:
+            raise refusal(error) from error
+        names = _choose([file.rfilename for file in info.siblings or []], wanted, repository)
+        (folder / "files.json").write_text(json.dumps([info.sha, names]), encoding="utf-8")
+
+    def refusal(error: Exception) -> StartupError:
+        status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+        if status in (401, 403, 404):
+            cause = f"the Hub answered {status}"
+            advice = f"Check the name, accept any terms at https://huggingface.co/{repository} and set HF_TOKEN"
+        else:
+            cause, advice = str(error).strip().partition("\n")[0], "Check the network and free disk space"
+        return StartupError(f"cannot download {repository}: {cause}. {advice}, or give --model a local file or folder")
+
+    failures = (OSError, httpx2.HTTPError, errors.HFValidationError, errors.XetDownloadError)
+    folder = cached_folder(
+        f"hub/{repository.replace('/', '--')}--{wanted or 'default'}", fingerprint(repository, wanted), pin
+    )
+    revision, names = json.loads((folder / "files.json").read_bytes())
+    try:
+        paths = [Path(hf_hub_download(repository, name, revision=revision)) for name in names]
+    except failures as error:
+        raise refusal(error) from error
+    return paths[0] if names[0].lower().endswith(".gguf") else paths[0].parent
