@@ -1,0 +1,1 @@
+"""The scheduler, the KV cache, sampling and the model graph."""

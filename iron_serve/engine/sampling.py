@@ -1,0 +1,106 @@
+"""Choose a token from logits, as the NPU's Sample operator does, with penalties, top-p and min-p added."""
+
+import hashlib
+import secrets
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+GREEDY_BELOW = 1e-6  # dividing by less could overflow, and would choose the same
+COLUMNS = 1024
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0
+    top_k: int = 0  # 0 or less keeps all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int = field(default_factory=lambda: secrets.randbits(63))
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    """From the model's own distribution, before any sampling setting."""
+
+    chosen: float
+    top: list[tuple[int, float]]
+
+
+class Sampler:
+    """Samples one choice. A draw depends only on the seed, the choice and the position."""
+
+    def __init__(self, settings: Sampling, choice: int, prompt: Sequence[int]) -> None:
+        self._settings, self._choice, self._position = settings, choice, len(prompt)
+        self._seen = set(prompt) if settings.repetition_penalty != 1 else set()
+        self._generated = Counter[int]()
+
+    def sample(self, logits: np.ndarray) -> int:
+        if not np.isfinite(logits.max()):
+            raise FloatingPointError("the model produced logits that are not finite")
+        adjusted = self._adjusted(logits)
+        token = int(adjusted.argmax()) if self._settings.temperature < GREEDY_BELOW else self._draw(adjusted)
+        self._seen.add(token)
+        self._generated[token] += 1
+        self._position += 1
+        return token
+
+    def _adjusted(self, logits: np.ndarray) -> np.ndarray:
+        s = self._settings
+        if not (s.repetition_penalty != 1 or s.presence_penalty or s.frequency_penalty or s.logit_bias):
+            return logits
+        logits = logits.copy()
+        if s.repetition_penalty != 1:
+            seen = np.fromiter(self._seen, np.int64)
+            logits[seen] *= np.where(logits[seen] > 0, 1 / s.repetition_penalty, s.repetition_penalty)
+        counts = np.fromiter(self._generated.values(), np.float32)
+        logits[np.fromiter(self._generated, np.int64)] -= s.presence_penalty + s.frequency_penalty * counts
+        logits[np.fromiter(s.logit_bias, np.int64)] += np.fromiter(s.logit_bias.values(), np.float32)
+        return logits
+
+    def _draw(self, logits: np.ndarray) -> int:
+        s = self._settings
+        ids = largest(logits, s.top_k) if 0 < s.top_k < len(logits) else None
+        scaled = (logits if ids is None else logits[ids]) / np.float32(s.temperature)
+        weights = np.exp(scaled - scaled.max(), dtype=np.float64)
+        floor = max(s.min_p, _nucleus_floor(weights, s.top_p) if s.top_p < 1 else 0)
+        kept = np.flatnonzero(weights >= floor)
+        running = np.cumsum(weights[kept])
+        index = kept[np.searchsorted(running[:-1], self._uniform() * running[-1], side="right")]
+        return int(index if ids is None else ids[index])
+
+    def _uniform(self) -> float:
+        digest = hashlib.blake2b(f"{self._settings.seed} {self._choice} {self._position}".encode(), digest_size=8)
+        return (int.from_bytes(digest.digest(), "little") >> 11) / 2**53
+
+
+def _nucleus_floor(weights: np.ndarray, top_p: float) -> float:
+    """Return the least weight among the fewest tokens that hold `top_p` of the total."""
+    total = weights.sum()
+    # Tokens under this bound cannot add up to the rest, so the long tail needs no sorting.
+    heavy = np.sort(weights[weights >= min(1, total * (1 - top_p) / len(weights))])[::-1]
+    return float(heavy[np.searchsorted(np.cumsum(heavy[:-1]), top_p * total)])
+
+
+def largest(values: np.ndarray, count: int) -> np.ndarray:
+    """Return, in index order, where the values are at least the `count`-th largest."""
+    floor = -np.inf
+    if count <= COLUMNS <= len(values):
+        # The columns' maxima give a floor that few values pass: a tenth of the cost of partitioning them all.
+        maxima = values[: len(values) // COLUMNS * COLUMNS].reshape(-1, COLUMNS).max(axis=0)
+        floor = np.partition(maxima, -count)[-count]
+    ids = np.flatnonzero(values >= floor)
+    return ids[values[ids] >= np.partition(values[ids], -count)[-count]]
+
+
+def logprobs(logits: np.ndarray, token: int, count: int) -> Logprobs:
+    peak = logits.max()
+    log_total = float(peak) + float(np.log(np.exp(logits - peak).sum(dtype=np.float64)))
+    top = sorted(largest(logits, count).tolist(), key=lambda i: -logits[i])[:count] if count else []
+    return Logprobs(float(logits[token]) - log_total, [(i, float(logits[i]) - log_total) for i in top])

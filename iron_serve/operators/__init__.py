@@ -1,0 +1,1 @@
+"""What a device does for the model graph."""

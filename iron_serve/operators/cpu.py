@@ -1,0 +1,98 @@
+"""The CPU's operators. They record kernel calls; `Device.run` then does the whole recording in one native call."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from iron_serve.kernels import attention, rows
+from iron_serve.kernels.activations import Activations
+from iron_serve.kernels.attention import PagedKv
+from iron_serve.kernels.isa import Isa
+from iron_serve.kernels.launch import Call
+from iron_serve.kernels.matmul import matmul
+from iron_serve.kernels.panels import Matrix
+from iron_serve.kernels.pool import Pool, Program
+
+CGROUP_LIMIT = Path("/sys/fs/cgroup/cpu.max")
+
+
+def default_threads() -> int:
+    """One thread for each physical core that this process may use. SMT siblings share the vector units."""
+    limits = [psutil.cpu_count(logical=False) or psutil.cpu_count() or 1]
+    with suppress(AttributeError):  # macOS has no affinity
+        limits.append(len(psutil.Process().cpu_affinity()))
+    with suppress(OSError, ValueError):  # no container, or one whose quota is "max"
+        quota, period = CGROUP_LIMIT.read_text(encoding="ascii").split()
+        limits.append(math.ceil(int(quota) / int(period)))
+    return min(limits)
+
+
+class Device:
+    def __init__(self, isa: Isa, threads: int) -> None:
+        self.isa, self.pool = isa, Pool(threads)
+
+    def run(self, recording: "Operators") -> None:
+        self.pool.run(recording.program())
+
+
+class Operators:
+    """A recording. Each operator runs after the one before it, except within `together`."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._stages: list[list[Call]] = []
+        self._together = False
+        self._program: Program | None = None
+
+    def program(self) -> Program:
+        self._program = self._program or Program(self._stages)
+        return self._program
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Record operators that do not depend on each other, so that no thread waits between them."""
+        self._stages.append([])
+        self._together = True
+        yield
+        self._together = False
+
+    def project(self, x: Activations, matrix: Matrix, out: np.ndarray) -> None:
+        self._record(matmul(self._device.isa, x, matrix, out))
+
+    def attend(self, queries: np.ndarray, kv: PagedKv, window: int, partials: np.ndarray, out: Activations) -> None:
+        for call in attention.attend(self._device.isa, queries, kv, window, partials, out, self._device.pool.threads):
+            self._record(call)
+
+    def append_kv(self, keys: np.ndarray, values: np.ndarray, kv: PagedKv) -> None:
+        self._record(attention.append(keys, values, kv))
+
+    def quantize(self, x: Activations) -> None:
+        self._record(rows.quantize(x))
+
+    def normalize(self, x: np.ndarray, weight: np.ndarray, epsilon: float, out: Activations) -> None:
+        self._record(rows.normalize(x, weight, epsilon, out))
+
+    def add(
+        self, total: np.ndarray, update: np.ndarray, norm: np.ndarray | None, epsilon: float, factor: float = 1
+    ) -> None:
+        self._record(rows.add(total, update, norm, epsilon, factor))
+
+    def prepare_heads(
+        self, x: np.ndarray, weight: np.ndarray, epsilon: float | None, rotation: np.ndarray | None
+    ) -> None:
+        self._record(rows.prepare_heads(x, weight, epsilon, rotation))
+
+    def gate(self, x: Activations, values: np.ndarray, function: str) -> None:
+        self._record(rows.gate(x, values, function))
+
+    def soft_cap(self, logits: np.ndarray, cap: float) -> None:
+        self._record(rows.soft_cap(logits, cap))
+
+    def _record(self, call: Call) -> None:
+        if not self._together:
+            self._stages.append([])
+        self._stages[-1].append(call)
