@@ -1,0 +1,3 @@
+from iron_serve.cli import main
+
+main()

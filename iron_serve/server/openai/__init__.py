@@ -1,0 +1,1 @@
+"""The OpenAI API. These modules only translate."""

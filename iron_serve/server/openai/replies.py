@@ -1,0 +1,79 @@
+"""The envelope that chat and plain completions share, whole or streamed."""
+
+import time
+import uuid
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi import Request, Response
+
+from iron_serve.chat.events import Candidate, Delta
+from iron_serve.chat.generation import Generation
+from iron_serve.errors import RequestError
+from iron_serve.server import transport
+from iron_serve.server.openai.errors import error_body
+from iron_serve.server.openai.fields import GenerationRequest
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Shape:
+    """How one endpoint spells its replies."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+    whole: Callable[[Delta], Json]
+    chunk: Callable[[Delta], Json]
+    opening: Json | None = None  # streamed for each choice before its first token
+
+
+async def reply(
+    request: Request, body: GenerationRequest, model: str, generation: Generation, shape: Shape
+) -> Response:
+    transport.cancel_on_disconnect(request, generation)
+    kind = shape.chunk_object if body.stream else shape.whole_object
+    head = {"id": f"{shape.id_prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
+    if body.stream:
+        return transport.sse_response(_events(head, generation, shape, body.stream_options.include_usage))
+    choices = [_choice(delta, shape.whole(delta)) for delta in await generation.whole()]
+    return transport.json_response(head | {"choices": choices, "usage": _usage(generation)})
+
+
+def token_text(candidate: Candidate) -> str:
+    """Part of a character is spelt as escapes, so that different tokens stay different."""
+    try:
+        return candidate.spelling.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in candidate.spelling)
+
+
+async def _events(head: Json, generation: Generation, shape: Shape, include_usage: bool) -> AsyncIterator[str]:
+    head = head | ({"usage": None} if include_usage else {})
+    if shape.opening:
+        for choice in range(len(generation.sequences)):
+            yield transport.sse(head | {"choices": [_choice(Delta(choice), shape.opening)]})
+    try:
+        async for delta in transport.with_pauses(generation):
+            yield (
+                transport.sse(head | {"choices": [_choice(delta, shape.chunk(delta))]})
+                if delta
+                else transport.SSE_COMMENT
+            )
+    except RequestError as error:
+        yield transport.sse(error_body(error))
+        return
+    if include_usage:
+        yield transport.sse(head | {"choices": [], "usage": _usage(generation)})
+    yield "data: [DONE]\n\n"
+
+
+def _choice(delta: Delta, content: Json) -> Json:
+    return {"index": delta.choice, "logprobs": None, **content, "finish_reason": delta.finish}
+
+
+def _usage(generation: Generation) -> Json:
+    prompt, completion = generation.prompt_tokens, generation.completion_tokens
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
