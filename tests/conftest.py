@@ -1,0 +1,64 @@
+import lzma
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from huggingface_hub import hf_hub_download
+from hypothesis import settings
+
+from iron_serve.kernels.startup import prepare_kernels
+from iron_serve.operators.cpu import Device
+from iron_serve.weights.locate import locate
+from tests.support import tiny
+
+GEMMA4_FILES = "IRON_SERVE_TEST_GEMMA4"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isa(pytestconfig):
+    """The tests have a home of their own, which keeps the compiled kernels from one run to the next."""
+    os.environ["IRON_SERVE_HOME"] = str(home := pytestconfig.cache.mkdir("home"))
+    yield prepare_kernels()
+    for folder in home.iterdir():
+        if folder.name != "kernels":
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def device(isa):
+    return Device(isa, 2)
+
+
+@pytest.fixture(scope="session")
+def tiny_folders(tmp_path_factory):
+    return {name: tiny.write_folder(tmp_path_factory.mktemp("tiny") / name, name) for name in tiny.CONFIGS}
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    return locate(SMOLLM2)
+
+
+@pytest.fixture(scope="session")
+def gemma4_file(tmp_path_factory):
+    """Return a function that finds one of Google's files, such as "e2b/config.json", or skips the test."""
+    unpacked = tmp_path_factory.mktemp("gemma4") / "tokenizer.json"
+
+    def find(name):
+        if folder := os.environ.get(GEMMA4_FILES):
+            if name == "tokenizer.json" and not unpacked.exists():
+                unpacked.write_bytes(lzma.decompress(Path(folder, "tokenizer.json.xz").read_bytes()))
+            return unpacked if name == "tokenizer.json" else Path(folder, name)
+        size, _, file = name.rpartition("/")
+        try:
+            # The 31B repository has the tokenizer that the QAT releases ship.
+            return Path(hf_hub_download(f"google/gemma-4-{(size or '31b').upper()}-it", file))
+        except OSError as error:
+            pytest.skip(f"{GEMMA4_FILES} is not set, and the Hub did not give {name}: {type(error).__name__}")
+
+    return find

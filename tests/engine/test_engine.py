@@ -1,0 +1,69 @@
+import queue
+
+import numpy as np
+import pytest
+
+from iron_serve.engine.engine import Engine
+from iron_serve.engine.model import Model
+from iron_serve.engine.runner import Span
+from iron_serve.engine.sampling import Sampler, Sampling
+from iron_serve.engine.sequence import Sequence
+from iron_serve.operators.cpu import Device
+from iron_serve.weights.packed import load_weights
+from tests.support import tiny
+from tests.support.scripted import ScriptedModel
+
+
+def generate(engine, prompts, count=12):
+    """Return every report about each prompt's reply."""
+    reports = [queue.SimpleQueue() for _ in prompts]
+    engine.submit(
+        [
+            Sequence(list(prompt), len(prompt) + count, frozenset(), Sampler(Sampling(seed=5), 0, prompt), 5, box.put)
+            for prompt, box in zip(prompts, reports, strict=True)
+        ]
+    )
+    replies = [[box.get(timeout=60) for _ in range(count)] for box in reports]
+    engine.close()
+    return replies
+
+
+@pytest.mark.parametrize(("name", "bits"), [("e2b", 4), ("e4b", 8), ("e2b", 16), ("llama", 8)])
+def test_a_reply_is_the_same_bits_whatever_else_happens(name, bits, tiny_folders, isa):
+    weights, tokens = load_weights(tiny_folders[name], bits), tiny.tokens()
+    prompts = [
+        tokens[start:stop]
+        for start, stop in [(0, 250), (1, 2), (5, 300), (9, 40), (3, 130), (7, 9), (2, 200), (8, 128)]
+    ]
+
+    def engine(threads, step_rows, kv_tokens=10**6):
+        return Engine(Model(weights, Device(isa, threads), 320, step_rows), kv_tokens)
+
+    alone = [generate(engine(1, 240), [prompt])[0] for prompt in prompts]
+    assert len({tuple(token.id for token in reply) for reply in alone}) == 8
+    for threads, step_rows in (2, 240), (1, 1), (3, 7), (2, 33), (5, 128):
+        assert generate(engine(threads, step_rows), prompts) == alone
+    assert generate(engine(2, 64, kv_tokens=320), prompts[::-1]) == alone[::-1]  # crowded out, and computed again
+
+
+def test_streams_go_on_during_a_long_prompt():
+    model = ScriptedModel()
+    generate(Engine(model, 10**6), [[7] * 200, [8]], count=5)
+    assert [[len(span) for span in step] for step in model.steps[:5]] == [[1, 31]] * 5
+
+
+def test_the_cache_stays_within_its_budget():
+    model = ScriptedModel(context=100)
+    generate(Engine(model, 100), [[7] * 30, [8] * 30, [9] * 30], count=30)
+    assert max(len(step) for step in model.steps) == 3
+    assert [len(prompt) for prompt in model.prompts if prompt[0] == 7] == [30]
+    assert len([prompt for prompt in model.prompts if prompt[0] == 9]) > 1
+
+
+def test_pages_behind_the_window_are_freed(tiny_folders, device):
+    model = Model(load_weights(tiny_folders["e2b"], 8), device, 1024)
+    sliding, full = kv = model.new_kv()
+    for start in range(0, 1000, 100):
+        logits = model.forward([Span(kv, start, [9] * 100, 1)])
+    assert np.isfinite(logits).all()
+    assert (sorted(sliding.pages), sorted(full.pages)) == ([5, 6, 7], list(range(8)))

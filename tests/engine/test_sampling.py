@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from iron_serve.engine.sampling import Sampler, Sampling, largest, logprobs
+from tests.support.logits import log_softmax
+
+PROBABILITIES = np.array([0.05, 0.4, 0.1, 0.25, 0.2])
+LOGITS = np.float32(np.log(PROBABILITIES))
+
+
+def draws(count, logits=LOGITS, prompt=(), choice=0, **settings):
+    sampler = Sampler(Sampling(**{"seed": 1} | settings), choice, prompt)
+    tokens = []
+    for _ in range(count):
+        tokens.append(sampler.choose(logits))
+        sampler.accept(tokens[-1])
+    return tokens
+
+
+@pytest.mark.parametrize(
+    ("settings", "weights"),
+    [
+        ({}, PROBABILITIES),
+        ({"temperature": 0.5}, PROBABILITIES**2),
+        ({"temperature": 0}, [0, 1, 0, 0, 0]),
+        ({"temperature": 1e-40}, [0, 1, 0, 0, 0]),
+        ({"top_k": 2}, [0, 0.4, 0, 0.25, 0]),
+        ({"top_k": 99}, PROBABILITIES),
+        ({"top_p": 0.7}, [0, 0.4, 0, 0.25, 0.2]),
+        ({"top_p": 0}, [0, 1, 0, 0, 0]),
+        ({"top_k": 3, "top_p": 0.7}, [0, 0.4, 0, 0.25, 0]),
+        ({"min_p": 0.2}, [0, 0.4, 0.1, 0.25, 0.2]),
+        ({"logit_bias": {1: -100, 0: float(np.log(4))}}, [0.2, 0, 0.1, 0.25, 0.2]),
+    ],
+)
+def test_distributions(settings, weights):
+    want, got = np.divide(weights, np.sum(weights)), np.bincount(draws(4000, **settings), minlength=5) / 4000
+    np.testing.assert_allclose(got, want, atol=0.025)
+    np.testing.assert_array_equal(got > 0, want > 0)
+
+
+def test_penalties():
+    logits = np.float32([3.0, 2.4, 0.7])
+    assert draws(4, logits, [0], temperature=0, presence_penalty=1) == [0, 1, 0, 0]
+    assert draws(6, logits, [0], temperature=0, frequency_penalty=1) == [0, 1, 0, 1, 0, 2]
+    assert draws(3, logits, [0], temperature=0, repetition_penalty=2) == [1, 0, 0]
+    assert draws(2, -logits, [2], temperature=0, repetition_penalty=4) == [1, 2]
+    np.testing.assert_array_equal(logits, np.float32([3.0, 2.4, 0.7]))
+
+
+def test_a_draw_depends_on_seed_choice_and_position_alone():
+    assert draws(30)[10:] == draws(20, prompt=[4] * 10)
+    assert len({tuple(draws(30)), tuple(draws(30, seed=2)), tuple(draws(30, choice=1))}) == 3
+
+
+@given(st.integers(1, 5000), st.integers(1, 1500), st.sampled_from([2, 50, 10**6]), st.integers(0, 99))
+def test_largest_keeps_ties_in_index_order(size, count, levels, seed):
+    values = np.float32(np.random.default_rng(seed).integers(0, levels, size))
+    count = min(count, size)
+    assert largest(values, count).tolist() == np.flatnonzero(values >= np.sort(values)[-count]).tolist()
+
+
+def test_logprobs():
+    logits = np.float32(np.random.default_rng(0).normal(0, 8, 5000))
+    want, got = log_softmax(logits), logprobs(logits, 7, 20)
+    assert [token for token, _ in got.top] == np.argsort(-want)[:20].tolist()
+    np.testing.assert_allclose([got.chosen, *dict(got.top).values()], want[[7, *dict(got.top)]], atol=1e-5)
+
+
+def test_nan_is_an_error_and_not_a_token():
+    with pytest.raises(FloatingPointError):
+        draws(1, np.float32([0, np.nan]), temperature=0)
