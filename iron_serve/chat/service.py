@@ -31,7 +31,7 @@ class Service:
 
     async def generate(self, prompts: list[Prompt], options: Options) -> Generation:
         """Validate and queue `options.choices` replies to each prompt."""
-        sampling = Sampling(**{**self._text.sampling, **options.sampling})
+        sampling = Sampling(**{**self._text.sampling.model_dump(exclude_none=True), **options.sampling})
         self._check_ids(sampling.logit_bias.keys(), "logit_bias")
         encoded = await asyncio.to_thread(lambda: [self.encode(prompt) for prompt in prompts])
         stop_ids = frozenset() if options.ignore_eos else self._text.stop_ids

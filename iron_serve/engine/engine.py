@@ -3,7 +3,7 @@
 import logging
 import threading
 
-from iron_serve.engine.model import Runner, Span
+from iron_serve.engine.runner import Runner, Span
 from iron_serve.engine.scheduler import Scheduler
 from iron_serve.engine.sequence import Sequence
 from iron_serve.errors import RequestError
@@ -82,7 +82,8 @@ class Engine:
         if sequence.kv is None:
             sequence.kv = self.model.new_kv()
         start = sequence.computed
-        return Span(sequence.kv, start, sequence.tokens[start : start + count], int(count == sequence.pending))
+        tokens, ends = sequence.tokens[start : start + count], count == sequence.pending
+        return Span(sequence.kv, start, tokens, int(ends), sequence.draw() if ends else None)
 
 
 def _fail(sequences: list[Sequence], error: Exception) -> None:

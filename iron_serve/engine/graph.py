@@ -23,7 +23,7 @@ def record_step(ops: Operators, weights: Weights, buffers: Buffers, context: int
     ops.quantize(buffers.embeddings[:rows])
     for index in range(len(config.layers) if logit_rows else last_kv_layer + 1):
         kv_rows = rows if index <= last_kv_layer else 0
-        _Layer(ops, weights, buffers, context, index).record(rows if index < last_kv_layer else logit_rows, kv_rows)
+        LayerGraph(ops, weights, buffers, context, index).record(rows if index < last_kv_layer else logit_rows, kv_rows)
     if logit_rows:
         x, logits = buffers.scratch("normalized", logit_rows, config.hidden), buffers.logits[:logit_rows]
         ops.normalize(buffers.hidden.floats[:logit_rows], weights.vectors["output_norm"], config.epsilon, x)
@@ -33,7 +33,7 @@ def record_step(ops: Operators, weights: Weights, buffers: Buffers, context: int
 
 
 @dataclass
-class _Layer:
+class LayerGraph:
     ops: Operators
     weights: Weights
     buffers: Buffers

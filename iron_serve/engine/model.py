@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Protocol
 
 import numpy as np
 
 from iron_serve.engine.buffers import Buffers
 from iron_serve.engine.graph import record_step
 from iron_serve.engine.kv import PageList, new_kv
+from iron_serve.engine.runner import Span
 from iron_serve.operators.cpu import Device, Operators
 from iron_serve.weights.packed import Weights
 
@@ -19,32 +18,9 @@ LOGIT_ROWS = 16
 RECORDINGS = 32
 
 
-@dataclass(frozen=True)
-class Span:
-    """Tokens that continue one sequence."""
-
-    kv: Any  # from the model's new_kv
-    start: int
-    tokens: Sequence[int]
-    logit_rows: int  # how many of the last tokens need logits
-
-
-class Runner(Protocol):
-    """What the scheduler knows of a model."""
-
-    vocabulary: int
-    context: int
-    step_rows: int
-    logit_rows: int
-
-    def new_kv(self) -> Any: ...
-
-    def forward(self, spans: Sequence[Span]) -> np.ndarray:
-        """Return the wanted logits in the order of the spans. They are valid until the next call."""
-        ...
-
-
 class Model:
+    checks_drafts = True
+
     def __init__(
         self, weights: Weights, device: Device, context: int, step_rows: int = STEP_ROWS, logit_rows: int = LOGIT_ROWS
     ) -> None:
@@ -71,9 +47,13 @@ class Model:
         if len(wanted) > self.logit_rows:
             raise ValueError("a step wants more logits than its buffer holds")
         self._place(wanted + others)
-        self._embed(np.array([span.tokens[offset] for span, offset in wanted + others]))
+        self._embed(wanted + others)
         self._device.run(self._recording(len(wanted) + len(others), len(wanted)))
         return self._buffers.logits[: len(wanted), : self.vocabulary]
+
+    def final_states(self, rows: int) -> np.ndarray:
+        """Return the normalised hidden states behind the last step's logits."""
+        return self._buffers.scratch("normalized", rows, self._config.hidden).floats
 
     def _record(self, rows: int, logit_rows: int) -> Operators:
         ops = Operators(self._device)
@@ -88,10 +68,18 @@ class Model:
             angles = np.outer(buffers.positions[:count], frequencies)
             buffers.rotations[kind][:count] = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
 
-    def _embed(self, tokens: np.ndarray) -> None:
-        buffers, config, tables, count = self._buffers, self._config, self._weights.tables, len(tokens)
+    def _embed(self, rows: list[tuple[Span, int]]) -> None:
+        """A soft token's embedding comes unscaled from its tower, and its per-layer input is that of token 0."""
+        buffers, config, tables, count = self._buffers, self._config, self._weights.tables, len(rows)
+        soft = {
+            row: span.soft[at] for row, (span, offset) in enumerate(rows) if (at := span.start + offset) in span.soft
+        }
+        tokens = np.array([0 if row in soft else span.tokens[offset] for row, (span, offset) in enumerate(rows)])
         scale = math.sqrt(config.hidden) if config.family == "gemma4" else 1.0
-        buffers.hidden.floats[:count] = buffers.embeddings.floats[:count] = tables["token_embd"].lookup(tokens) * scale
+        embeddings = tables["token_embd"].lookup(tokens) * scale
+        for row, embedding in soft.items():
+            embeddings[row] = embedding
+        buffers.hidden.floats[:count] = buffers.embeddings.floats[:count] = embeddings
         if width := config.per_layer_width:
             slices = tables["per_layer_token_embd"].lookup(tokens).reshape(count, -1, width).transpose(1, 0, 2)
             np.multiply(slices, math.sqrt(width), out=buffers.per_layer[:, :count])

@@ -33,6 +33,15 @@ class Logprobs:
     top: list[tuple[int, float]]
 
 
+@dataclass(frozen=True)
+class Draw:
+    """Everything that the Sample operator needs to choose a token."""
+
+    temperature: float  # 0 takes the first largest logit
+    top_k: int
+    uniform: int  # 53 bits
+
+
 class Sampler:
     """Samples one choice. A draw depends only on the seed, the choice and the position."""
 
@@ -41,19 +50,34 @@ class Sampler:
         self._seen = set(prompt) if settings.repetition_penalty != 1 else set()
         self._generated = Counter[int]()
 
-    def sample(self, logits: np.ndarray) -> int:
+    def draw(self) -> Draw | None:
+        """Return the next draw, if temperature and top-k are all that it takes."""
+        s = self._settings
+        if self._adjusts:
+            return None
+        if s.temperature < GREEDY_BELOW:
+            return Draw(0, 1, 0)
+        return Draw(s.temperature, s.top_k, self._uniform()) if s.top_k > 0 and s.top_p == 1 and not s.min_p else None
+
+    def choose(self, logits: np.ndarray) -> int:
         if not np.isfinite(logits.max()):
             raise FloatingPointError("the model produced logits that are not finite")
         adjusted = self._adjusted(logits)
-        token = int(adjusted.argmax()) if self._settings.temperature < GREEDY_BELOW else self._draw(adjusted)
+        return int(adjusted.argmax()) if self._settings.temperature < GREEDY_BELOW else self._pick(adjusted)
+
+    def accept(self, token: int) -> None:
         self._seen.add(token)
         self._generated[token] += 1
         self._position += 1
-        return token
+
+    @property
+    def _adjusts(self) -> bool:
+        s = self._settings
+        return bool(s.repetition_penalty != 1 or s.presence_penalty or s.frequency_penalty or s.logit_bias)
 
     def _adjusted(self, logits: np.ndarray) -> np.ndarray:
         s = self._settings
-        if not (s.repetition_penalty != 1 or s.presence_penalty or s.frequency_penalty or s.logit_bias):
+        if not self._adjusts:
             return logits
         logits = logits.copy()
         if s.repetition_penalty != 1:
@@ -64,7 +88,7 @@ class Sampler:
         logits[np.fromiter(s.logit_bias, np.int64)] += np.fromiter(s.logit_bias.values(), np.float32)
         return logits
 
-    def _draw(self, logits: np.ndarray) -> int:
+    def _pick(self, logits: np.ndarray) -> int:
         s = self._settings
         ids = largest(logits, s.top_k) if 0 < s.top_k < len(logits) else None
         scaled = (logits if ids is None else logits[ids]) / np.float32(s.temperature)
@@ -72,12 +96,12 @@ class Sampler:
         floor = max(s.min_p, _nucleus_floor(weights, s.top_p) if s.top_p < 1 else 0)
         kept = np.flatnonzero(weights >= floor)
         running = np.cumsum(weights[kept])
-        index = kept[np.searchsorted(running[:-1], self._uniform() * running[-1], side="right")]
+        index = kept[np.searchsorted(running[:-1], self._uniform() / 2**53 * running[-1], side="right")]
         return int(index if ids is None else ids[index])
 
-    def _uniform(self) -> float:
+    def _uniform(self) -> int:
         digest = hashlib.blake2b(f"{self._settings.seed} {self._choice} {self._position}".encode(), digest_size=8)
-        return (int.from_bytes(digest.digest(), "little") >> 11) / 2**53
+        return int.from_bytes(digest.digest(), "little") >> 11
 
 
 def _nucleus_floor(weights: np.ndarray, top_p: float) -> float:

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
-from iron_serve.engine.sampling import Logprobs, Sampler, logprobs
+from iron_serve.engine.sampling import Draw, Logprobs, Sampler, logprobs
 from iron_serve.errors import RequestError
 
 FinishReason = Literal["stop", "length"]
@@ -19,6 +19,16 @@ class Token:
     finish: FinishReason | None  # "stop" means that this token is a stop token
 
 
+class Guide(Protocol):
+    """Holds a reply to a grammar. It is called on the engine's thread."""
+
+    def restrict(self, logits: np.ndarray) -> np.ndarray:
+        """Return the logits, or a copy with -inf for each token that may not come next."""
+        ...
+
+    def accept(self, token: int) -> None: ...
+
+
 @dataclass(eq=False)
 class Sequence:
     tokens: list[int]  # the prompt, then the reply
@@ -27,6 +37,8 @@ class Sequence:
     sampler: Sampler
     top_logprobs: int | None
     report: Callable[[Token | RequestError], None]  # called on the engine's thread, and must not block
+    guide: Guide | None = None
+    cached: int = 0  # how many of the prompt's tokens came from the prefix cache
     computed: int = 0  # how many of the tokens have their keys and values in `kv`
     kv: Any = None
     ended: bool = False  # any thread may set this to cancel
@@ -35,15 +47,25 @@ class Sequence:
     def pending(self) -> int:
         return len(self.tokens) - self.computed
 
-    def extend(self, logits: np.ndarray) -> None:
-        token = self.sampler.sample(logits)
+    def draw(self) -> Draw | None:
+        """Return what a device needs to choose the next token, unless the host must see the logits."""
+        return self.sampler.draw() if self.guide is None and self.top_logprobs is None else None
+
+    def extend(self, result: np.ndarray | int) -> None:
+        """Take the next token, from its logits or as the device drew it."""
+        if isinstance(result, int):
+            token, scores = result, None
+        else:
+            token = self.sampler.choose(self.guide.restrict(result) if self.guide else result)
+            scores = None if self.top_logprobs is None else logprobs(result, token, self.top_logprobs)
+        self.sampler.accept(token)
         self.tokens.append(token)
         finish: FinishReason | None = None
         if token in self.stop_ids or len(self.tokens) >= self.limit:
             finish, self.ended = "stop" if token in self.stop_ids else "length", True
-        self.report(
-            Token(token, None if self.top_logprobs is None else logprobs(logits, token, self.top_logprobs), finish)
-        )
+        elif self.guide:
+            self.guide.accept(token)
+        self.report(Token(token, scores, finish))
 
     def fail(self, error: RequestError) -> None:
         self.ended = True

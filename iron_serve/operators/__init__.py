@@ -1,1 +1,3 @@
 """What a device does for the model graph."""
+
+DEVICES = ("auto", "cpu")

@@ -4,7 +4,16 @@ from collections.abc import Iterator, Sequence
 from typing import Annotated, Literal, Self
 
 import numpy as np
-from pydantic import AfterValidator, BaseModel, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from iron_serve.errors import StartupError
 
@@ -22,6 +31,7 @@ def _whole_groups(width: int) -> int:
 
 
 Width = Annotated[PositiveInt, AfterValidator(_whole_groups)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
 class Attention(BaseModel, frozen=True):
@@ -96,6 +106,14 @@ class ModelConfig(BaseModel, frozen=True):
         return shapes
 
 
+class SamplingDefaults(BaseModel, frozen=True):
+    temperature: NonNegativeFloat | None = None
+    top_k: int | None = None
+    top_p: Fraction | None = None
+    min_p: Fraction | None = None
+    repetition_penalty: PositiveFloat | None = None
+
+
 class TextConfig(BaseModel, frozen=True):
     """How the model is prompted, sampled and stopped."""
 
@@ -105,7 +123,7 @@ class TextConfig(BaseModel, frozen=True):
     eos_token: str
     first_id: int | None  # what every prompt starts with, if anything
     stop_ids: frozenset[int]
-    sampling: dict[str, float]
+    sampling: SamplingDefaults
 
 
 # Published Gemma 4 files declare these in part, or wrongly: config.json omits the stop that ends a run of tool calls.
@@ -114,7 +132,7 @@ GEMMA4_TEXT = {
     "eos_token": "<eos>",
     "first_id": 2,
     "stop_ids": frozenset({1, 106, 50}),
-    "sampling": {"temperature": 1.0, "top_k": 64, "top_p": 0.95},
+    "sampling": SamplingDefaults(temperature=1.0, top_k=64, top_p=0.95),
 }
 
 

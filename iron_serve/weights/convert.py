@@ -36,6 +36,9 @@ class Contents(BaseModel):
 
 def convert(checkpoint: Checkpoint, bits: int, folder: Path) -> None:
     model, entries = checkpoint.model, {}
+    stored = 1 + max((int(name.split(".")[1]) for name in checkpoint.tensors if name.startswith("blk.")), default=0)
+    if stored > len(model.layers):
+        raise StartupError(f"the checkpoint has {stored} layers, but the model's config has {len(model.layers)}")
     tables = {name: _tensor(checkpoint, name, shape) for name, shape in model.table_shapes().items()}
     tensors = {name: _tensor(checkpoint, name, shape) for name, shape in model.weight_shapes()}
     total = sum(math.prod(tensor.shape) for tensor in tensors.values())

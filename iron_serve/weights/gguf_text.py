@@ -5,7 +5,7 @@ from typing import Any
 from gguf import TokenType
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from iron_serve.weights.config import TextConfig, unsupported
+from iron_serve.weights.config import SamplingDefaults, TextConfig, unsupported
 
 GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 LLAMA3_WORDS = (
@@ -35,7 +35,7 @@ def text_config(metadata: dict[str, Any]) -> TextConfig:
         eos_token="" if eos is None else tokens[eos],
         first_id=bos if metadata.get("tokenizer.ggml.add_bos_token", usually_adds_bos) else None,
         stop_ids=frozenset({eos, eot, *(i for i, token in enumerate(tokens) if token in TURN_ENDS)} - {None}),
-        sampling={name: value for name, value in sampling.items() if value is not None},
+        sampling=SamplingDefaults(**sampling),
     )
 
 

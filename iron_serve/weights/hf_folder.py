@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from iron_serve.errors import StartupError
 from iron_serve.weights.checkpoint import Checkpoint, Tensor
-from iron_serve.weights.config import TextConfig
+from iron_serve.weights.config import SamplingDefaults, TextConfig
 from iron_serve.weights.hf_config import model_config
 
 INDEX = "model.safetensors.index.json"
@@ -19,7 +19,6 @@ FILES = (
     *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"),
     *("chat_template.jinja", "chat_template.json", INDEX, "model*.safetensors"),
 )
-SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 _NAME = re.compile(r"(?:model\.|language_model\.)*(?:layers\.(\d+)\.)?(.*?)(?:\.weight)?")
 _LLAMA_NAMES = {
@@ -105,7 +104,7 @@ def _text_config(folder: Path, config: dict[str, Any], tokenizer_json: str) -> T
         eos_token=eos,
         first_id=bos_id if tokenizer.encode("").ids[:1] == [bos_id] else None,
         stop_ids=frozenset(stop_ids),
-        sampling={key: generation[key] for key in SAMPLING_KEYS if generation.get(key) is not None},
+        sampling=SamplingDefaults.model_validate(generation),
     )
 
 

@@ -1,0 +1,39 @@
+"""All that the scheduler knows of a model, on any device."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+from iron_serve.engine.kv import PageList
+from iron_serve.engine.sampling import Draw
+
+
+@dataclass(frozen=True)
+class Span:
+    """Tokens that continue one sequence."""
+
+    kv: list[PageList]  # holds the positions before `start`; whatever it has from there on is to be overwritten
+    start: int
+    tokens: Sequence[int]
+    logit_rows: int  # how many of the last tokens need logits
+    draw: Draw | None = None  # if given, a device may sample the one row itself
+    soft: Mapping[int, np.ndarray] = field(default_factory=dict)  # by position: embeddings that replace the token's
+
+
+class Runner(Protocol):
+    vocabulary: int
+    context: int
+    step_rows: int  # the most tokens in a step
+    logit_rows: int  # the most of them that may want logits
+    checks_drafts: bool  # whether a few more rows in a step cost next to nothing
+
+    def new_kv(self) -> list[PageList]: ...
+
+    def forward(self, spans: Sequence[Span]) -> Iterable[np.ndarray | int]:
+        """Return each wanted row's logits, valid until the next call, or the token drawn from them.
+
+        The spans' pages are complete on return, so the prefix cache can hand them to another sequence.
+        """
+        ...
