@@ -14,3 +14,5 @@ class Settings:
     threads: int | None = None
     context: int | None = None
     bits: int = 8
+    cache_size: int | None = None  # bytes
+    draft: str = "lookup"

@@ -1,6 +1,7 @@
 """The flags that say which model to load, and how."""
 
 import argparse
+import re
 from collections.abc import Callable
 from dataclasses import fields
 
@@ -29,11 +30,29 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
         choices=(4, 8, 16),
         help="for weights that are not Q4_0, Q4_1, Q6_K or Q8_0 already (default: 8)",
     )
+    add(
+        "--cache-size",
+        type=byte_size,
+        metavar="SIZE",
+        help="for the prefix cache, such as 512M; 0 turns it off (default: 2G, or an eighth of the memory if less)",
+    )
+    add(
+        "--draft",
+        metavar="M",
+        help="what guesses tokens ahead: lookup (the default), none, or a Gemma 4 -assistant model beside lookup",
+    )
 
 
 def settings(arguments: argparse.Namespace) -> Settings:
     given = {field.name: getattr(arguments, field.name, None) for field in fields(Settings)}
     return Settings(**{name: value for name, value in given.items() if value is not None})
+
+
+def byte_size(text: str) -> int:
+    match = re.fullmatch(r"0|(\d+\.?\d*) ?([KMGT])(?:I?B)?", text.strip().upper())
+    if match is None:
+        raise argparse.ArgumentTypeError("must be 0, or a size with a unit, such as 512M or 4G")
+    return int(float(match[1]) * 1024 ** ("KMGT".index(match[2]) + 1)) if match[1] else 0
 
 
 def between(least: int, most: int) -> Callable[[str], int]:

@@ -1,23 +1,29 @@
-"""The engine's thread: choose work, run it, record the result."""
+"""The engine's thread, and the queue that feeds it."""
 
-import logging
 import threading
 
-from iron_serve.engine.runner import Runner, Span
-from iron_serve.engine.scheduler import Scheduler
+from iron_serve.engine.drafting import Drafter
+from iron_serve.engine.prefix_cache import PrefixCache
+from iron_serve.engine.runner import Runner
 from iron_serve.engine.sequence import Sequence
+from iron_serve.engine.stepper import Stepper
 from iron_serve.errors import RequestError
-
-log = logging.getLogger(__name__)
 
 MOST_SEQUENCES = 256  # running and waiting
 
 
 class Engine:
-    def __init__(self, model: Runner, kv_tokens: int, most_sequences: int = MOST_SEQUENCES) -> None:
-        self.model = model
-        self.sequences: list[Sequence] = []
-        self._scheduler = Scheduler(model.step_rows, model.logit_rows, max(kv_tokens, model.context))
+    def __init__(
+        self,
+        model: Runner,
+        kv_tokens: int,
+        most_sequences: int = MOST_SEQUENCES,
+        cache: PrefixCache | None = None,
+        drafter: Drafter | None = None,
+    ) -> None:
+        self.model, self.cache, self.drafter = model, cache, drafter
+        self.sequences: list[Sequence] = []  # replaced, never changed, so the engine's thread reads it without the lock
+        self._stepper = Stepper(model, kv_tokens, cache, drafter)
         self._most_sequences = most_sequences
         self._changed = threading.Condition()
         self._closed = False
@@ -44,52 +50,21 @@ class Engine:
 
     def _run(self) -> None:
         while self._wait_for_work():
-            self._step(self._scheduler.plan(self.sequences))
+            self._stepper.step(self.sequences)
+            self._retire([sequence for sequence in self.sequences if sequence.ended])
         for sequence in self.sequences:
             sequence.fail(_shutting_down())
 
     def _wait_for_work(self) -> bool:
         with self._changed:
-            self._drop_ended()
-            while not self.sequences and not self._closed:
-                self._changed.wait()
-                self._drop_ended()
+            self._changed.wait_for(lambda: self.sequences or self._closed)
             return not self._closed
 
-    def _drop_ended(self) -> None:
-        queued, self.sequences = self.sequences, []
-        for sequence in queued:
-            if sequence.ended:
-                sequence.release()
-            else:
-                self.sequences.append(sequence)
-
-    def _step(self, plan: list[tuple[Sequence, int]]) -> None:
-        try:
-            rows = iter(self.model.forward([self._span(sequence, count) for sequence, count in plan]))
-        except Exception as error:
-            _fail([sequence for sequence, _ in plan], error)
-            return
-        for sequence, count in plan:
-            sequence.computed += count
-            try:
-                if not sequence.pending:
-                    sequence.extend(next(rows))
-            except Exception as error:
-                _fail([sequence], error)
-
-    def _span(self, sequence: Sequence, count: int) -> Span:
-        if sequence.kv is None:
-            sequence.kv = self.model.new_kv()
-        start = sequence.computed
-        tokens, ends = sequence.tokens[start : start + count], count == sequence.pending
-        return Span(sequence.kv, start, tokens, int(ends), sequence.draw() if ends else None)
-
-
-def _fail(sequences: list[Sequence], error: Exception) -> None:
-    log.error("The engine failed", exc_info=error)
-    for sequence in sequences:
-        sequence.fail(RequestError(f"The engine failed: {error}", status=500, code="engine_error"))
+    def _retire(self, ended: list[Sequence]) -> None:
+        for sequence in ended:
+            self._stepper.release(sequence)
+        with self._changed:
+            self.sequences = [sequence for sequence in self.sequences if sequence not in ended]
 
 
 def _shutting_down() -> RequestError:

@@ -22,18 +22,28 @@ class PageList:
     """One sequence's pages for all the layers of one kind of attention."""
 
     def __init__(self, elements: int, window: int, context: int) -> None:
-        self._elements, self._window = elements, window
+        self._elements, self.window = elements, window
         self.pages: dict[int, np.ndarray] = {}
         self.table = np.zeros(-(-context // PAGE), np.int64)  # the pages' addresses, for the kernels
 
     def cover(self, start: int, stop: int) -> None:
         """Hold just the pages that positions `start` to `stop` write or can see."""
-        for index in range(min(self.pages, default=0), max(0, start + 1 - self._window) // PAGE):
+        for index in range(min(self.pages, default=0), self.first_seen(start)):
             del self.pages[index]
         for index in range(start // PAGE, -(-stop // PAGE)):
             if index not in self.pages:
-                self.pages[index] = aligned((self._elements,), bfloat16)
-                self.table[index] = self.pages[index].ctypes.data
+                self.adopt(index, aligned((self._elements,), bfloat16))
+
+    def first_seen(self, position: int) -> int:
+        """Return the index of the first page that a position can see."""
+        return max(0, position + 1 - self.window) // PAGE
+
+    def adopt(self, index: int, page: np.ndarray) -> None:
+        self.pages[index], self.table[index] = page, page.ctypes.data
+
+    def adopt_copy(self, index: int, page: np.ndarray) -> None:
+        self.adopt(index, aligned(page.shape, bfloat16))
+        self.pages[index][:] = page
 
 
 def new_kv(config: ModelConfig, context: int) -> list[PageList]:

@@ -5,26 +5,32 @@ from itertools import accumulate
 
 from iron_serve.engine.sequence import Sequence
 
+WORTH_SHARING = 16  # tokens
+
 
 @dataclass(frozen=True)
 class Scheduler:
     step_rows: int
     most_running: int
-    kv_tokens: int  # how many positions may be cached at once; at least the context
+    kv_tokens: int  # how many positions running sequences may hold; at least the context
+
+    def running(self, sequences: list[Sequence]) -> int:
+        """Given the sequences in order of arrival, return how many of the oldest fit. The others must wait."""
+        fitting = sum(total <= self.kv_tokens for total in accumulate(len(s.tokens) for s in sequences))
+        return min(fitting, self.most_running)
 
     def plan(self, sequences: list[Sequence]) -> list[tuple[Sequence, int]]:
-        """Given the sequences in order of arrival, return those to run and how many tokens of each.
-
-        The oldest that fit are running. A later one that they have crowded out loses its cache, and waits.
-        """
-        fitting = sum(total <= self.kv_tokens for total in accumulate(len(s.tokens) for s in sequences))
-        running = min(fitting, self.most_running)
-        for sequence in sequences[running:]:
-            sequence.release()
+        """Return the sequences to run, and how many tokens of each."""
         plan, room = [], self.step_rows
         # Smallest gap first: streams get a token at every step, and a short prompt does not wait for a long one.
-        for sequence in sorted(sequences[:running], key=lambda sequence: sequence.pending):
+        for sequence in sorted(sequences, key=lambda sequence: sequence.pending):
             if count := min(sequence.pending, room):
                 plan.append((sequence, count))
                 room -= count
         return plan
+
+
+def follows(sequence: Sequence, leader: Sequence) -> bool:
+    """Whether the leader is about to compute tokens that the sequence could then take from the prefix cache."""
+    ahead = leader.computed + WORTH_SHARING
+    return leader.pending >= WORTH_SHARING and sequence.tokens[:ahead] == leader.tokens[:ahead]

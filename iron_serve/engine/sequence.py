@@ -1,7 +1,7 @@
 """One reply being generated, and what the engine reports about it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -29,6 +29,15 @@ class Guide(Protocol):
     def accept(self, token: int) -> None: ...
 
 
+@dataclass(frozen=True)
+class Media:
+    """An image or a recording. Its positions hold a negative id made from its content, which keys the prefix cache."""
+
+    start: int
+    count: int
+    encode: Callable[[], Generator[None, None, np.ndarray]]  # yields between slices; returns [count, hidden]
+
+
 @dataclass(eq=False)
 class Sequence:
     tokens: list[int]  # the prompt, then the reply
@@ -38,10 +47,31 @@ class Sequence:
     top_logprobs: int | None
     report: Callable[[Token | RequestError], None]  # called on the engine's thread, and must not block
     guide: Guide | None = None
+    media: tuple[Media, ...] = ()
     cached: int = 0  # how many of the prompt's tokens came from the prefix cache
     computed: int = 0  # how many of the tokens have their keys and values in `kv`
     kv: Any = None
     ended: bool = False  # any thread may set this to cancel
+    row: int | None = None  # which row of its last step gave the newest token
+    soft: dict[int, np.ndarray] = field(default_factory=dict)  # the encoded media, by position
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+        self._encoder: tuple[Media, Generator[None, None, np.ndarray]] | None = None
+
+    @property
+    def awaits_media(self) -> Media | None:
+        return next((m for m in self.media if m.start + m.count > self.computed and m.start not in self.soft), None)
+
+    def encode_a_slice(self) -> None:
+        if self._encoder is None and (media := self.awaits_media):
+            self._encoder = media, media.encode()
+        assert self._encoder
+        try:
+            next(self._encoder[1])
+        except StopIteration as done:
+            self.soft.update(enumerate(done.value, self._encoder[0].start))
+            self._encoder = None
 
     @property
     def pending(self) -> int:
@@ -70,7 +100,3 @@ class Sequence:
     def fail(self, error: RequestError) -> None:
         self.ended = True
         self.report(error)
-
-    def release(self) -> None:
-        """Give up the cache. If the sequence goes on, it is computed again, to the same bits."""
-        self.kv, self.computed = None, 0

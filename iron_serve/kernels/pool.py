@@ -3,6 +3,7 @@
 import ctypes
 import platform
 import sys
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -49,14 +50,16 @@ class Pool:
         self.threads = threads
         self._helpers = ThreadPoolExecutor(threads, "kernels")
         self._scratch = aligned((threads, SCRATCH_BYTES), np.uint8)
+        self._busy = threading.Lock()
 
     def run(self, program: Program) -> None:
         counters = np.zeros(2 * DONE, np.int64)
         call = _WORK.bind(program.units, program.table, counters, self.threads, _YIELD)
         # A helper that wakes late finds its run finished and touches no scratch, so nobody waits for it.
-        for scratch in self._scratch[1:]:
-            self._helpers.submit(_join, call, scratch)
-        _join(call, self._scratch[0])
+        with self._busy:
+            for scratch in self._scratch[1:]:
+                self._helpers.submit(_join, call, scratch)
+            _join(call, self._scratch[0])
 
 
 def _join(call: Call, scratch: np.ndarray) -> None:

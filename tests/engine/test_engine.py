@@ -1,31 +1,15 @@
-import queue
-
 import numpy as np
 import pytest
 
 from iron_serve.engine.engine import Engine
 from iron_serve.engine.model import Model
 from iron_serve.engine.runner import Span
-from iron_serve.engine.sampling import Sampler, Sampling
-from iron_serve.engine.sequence import Sequence
+from iron_serve.engine.sequence import Media
 from iron_serve.operators.cpu import Device
 from iron_serve.weights.packed import load_weights
 from tests.support import tiny
+from tests.support.engines import HashModel, generate, reports_of, sequence_for
 from tests.support.scripted import ScriptedModel
-
-
-def generate(engine, prompts, count=12):
-    """Return every report about each prompt's reply."""
-    reports = [queue.SimpleQueue() for _ in prompts]
-    engine.submit(
-        [
-            Sequence(list(prompt), len(prompt) + count, frozenset(), Sampler(Sampling(seed=5), 0, prompt), 5, box.put)
-            for prompt, box in zip(prompts, reports, strict=True)
-        ]
-    )
-    replies = [[box.get(timeout=60) for _ in range(count)] for box in reports]
-    engine.close()
-    return replies
 
 
 @pytest.mark.parametrize(("name", "bits"), [("e2b", 4), ("e4b", 8), ("e2b", 16), ("llama", 8)])
@@ -67,3 +51,25 @@ def test_pages_behind_the_window_are_freed(tiny_folders, device):
         logits = model.forward([Span(kv, start, [9] * 100, 1)])
     assert np.isfinite(logits).all()
     assert (sorted(sliding.pages), sorted(full.pages)) == ([5, 6, 7], list(range(8)))
+
+
+def test_media_is_encoded_in_slices_between_other_streams_tokens():
+    engine, progress = Engine(HashModel(), 10**6), []
+    stream = sequence_for([1], 50)
+
+    def encode():
+        for _ in range(5):
+            progress.append(len(stream.tokens))
+            yield
+        return np.zeros((3, 8))
+
+    def broken():
+        yield
+        raise MemoryError("no room for the tower")
+
+    seeing, blind = (sequence_for([1, -7, -7, -7, 2], media=(Media(1, 3, tower),)) for tower in (encode, broken))
+    engine.submit([stream, seeing, blind])
+    assert (len(reports_of(seeing)), len(reports_of(stream)), sorted(seeing.soft)) == (12, 50, [1, 2, 3])
+    assert progress == [1, 2, 3, 4, 5]
+    assert "no room for the tower" in str(reports_of(blind)[0])
+    engine.close()
