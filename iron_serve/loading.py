@@ -2,18 +2,23 @@
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psutil
 
 from iron_serve.chat.service import Service
 from iron_serve.chat.tokenizer import Tokenizer
 from iron_serve.devices import Placement, place_model
+from iron_serve.engine.assistant import Assistant, AssistantGuesser
 from iron_serve.engine.drafting import Drafter, by_lookup
 from iron_serve.engine.engine import Engine
 from iron_serve.engine.kv import bytes_per_token
 from iron_serve.engine.prefix_cache import PrefixCache
+from iron_serve.engine.runner import DraftChecker
+from iron_serve.errors import StartupError
 from iron_serve.settings import Settings
-from iron_serve.weights.locate import names_of
+from iron_serve.weights.assistant import load_assistant
+from iron_serve.weights.locate import locate, names_of
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +45,14 @@ def start_engine(placed: Placement, settings: Settings) -> Engine:
         cache_bytes = min(DEFAULT_CACHE_BYTES, int(CACHE_SHARE_OF_MEMORY * memory))
     kv_tokens = int(KV_SHARE_OF_MEMORY * memory) // bytes_per_token(placed.weights.config)
     cache = PrefixCache(cache_bytes) if cache_bytes else None
-    return Engine(placed.model, kv_tokens, cache=cache, drafter=_drafter(placed, settings.draft))
+    return Engine(placed.model, kv_tokens, cache=cache, drafter=_drafter(placed, settings))
 
 
-def _drafter(placed: Placement, draft: str) -> Drafter | None:
-    return None if draft == "none" else Drafter(by_lookup)
+def _drafter(placed: Placement, settings: Settings) -> Drafter | None:
+    if settings.draft in ("lookup", "none"):
+        return Drafter(by_lookup) if settings.draft == "lookup" else None
+    if not isinstance(placed.model, DraftChecker) or not placed.model.checks_drafts:
+        raise StartupError("--draft needs decode on the CPU: use --device cpu or hybrid")
+    weights = load_assistant(locate(settings.draft), placed.weights, settings.bits)
+    assistant = Assistant(weights, placed.cpu, placed.model.context, placed.model.final_states)
+    return Drafter(by_lookup, partial(AssistantGuesser, assistant))

@@ -18,6 +18,8 @@ from typing import Any
 import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.models.gemma4 import modeling_gemma4
+from transformers.models.llama import modeling_llama
 
 from tests.support import tiny
 
@@ -27,6 +29,8 @@ REAL_LAYERS = (0, 1, 4, 8, 11, 14, 15, 32, 34)  # of the same kinds, and with th
 
 def statistics(name: str, shape: list[int], real: dict[str, dict[str, str]] | None) -> list[Any]:
     """Return a tensor's shape, mean, deviation, minimum and maximum."""
+    if real is None and "q_norm" in name:
+        return [shape, 1, 0.1, 0.5, 1.5]
     if real is None:
         return [shape, 1, 0.3, -1, 4] if len(shape) == 1 else [shape, 0, shape[1] ** -0.5, -1, 1]
     name = re.sub(r"(?<=layers\.)\d+", lambda index: str(REAL_LAYERS[int(index[0])]), name)
@@ -44,18 +48,40 @@ def with_bf16_kv(attend: Callable[..., Any]) -> Callable[..., Any]:
     return rounded
 
 
-def write_random(name: str, real: dict[str, dict[str, str]] | None) -> None:
-    config = AutoConfig.for_model(**json.loads(json.dumps(tiny.CONFIGS[name])))
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32).eval()
-    state = {key: value for key, value in model.state_dict().items() if not (real and key == "lm_head.weight")}
+def random_model(config: dict[str, Any], real: dict[str, dict[str, str]] | None) -> tuple[Any, str]:
+    """Return the model, and the statistics that its weights were drawn from."""
+    settings = AutoConfig.for_model(**json.loads(json.dumps(config)))
+    model = AutoModelForCausalLM.from_config(settings, attn_implementation="eager", dtype=torch.float32).eval()
+    state = {key: value for key, value in model.state_dict().items() if value.is_floating_point()}
+    if settings.tie_word_embeddings:
+        del state["lm_head.weight"]
     facts = {key: statistics(key, list(value.shape), real) for key, value in state.items()}
     for key, value in state.items():
         value.copy_(torch.from_numpy(tiny.draw(key, *facts[key]).astype(np.float32)))
-    module: Any = sys.modules[type(model).__module__]
-    exact, module.eager_attention_forward = module.eager_attention_forward, with_bf16_kv(module.eager_attention_forward)
+    return model, json.dumps(facts)
+
+
+def write_random(name: str, real: dict[str, dict[str, str]] | None) -> None:
+    model, facts = random_model(tiny.CONFIGS[name], real)
     logits = model(torch.tensor([tiny.tokens()])).logits[0, tiny.POSITIONS].numpy()
-    module.eager_attention_forward = exact
-    np.savez_compressed(tiny.GOLDEN / f"{name}.npz", statistics=json.dumps(facts), logits=logits)
+    np.savez_compressed(tiny.GOLDEN / f"{name}.npz", statistics=facts, logits=logits)
+
+
+def write_assistant(real: dict[str, dict[str, str]]) -> None:
+    """Four guesses after the last token. As in decode, the target hands over one window of its sliding KV."""
+    (target, _), (drafter, facts) = random_model(tiny.CONFIGS["e2b"], real), random_model(tiny.ASSISTANT, None)
+    drafter.masked_embedding.token_ordering.copy_(torch.from_numpy(tiny.TOKEN_ORDERING))
+    ids = torch.tensor([tiny.tokens()])
+    seen = target.model(ids[:, :-1], return_shared_kv_states=True)
+    kv = dict(seen.shared_kv_states)
+    kv["sliding_attention"] = tuple(x[:, :, -tiny.WINDOW :] for x in kv["sliding_attention"])
+    token, state, logits = ids[:, -1:], seen.last_hidden_state[:, -1:], []
+    for _ in range(4):
+        inputs = torch.cat([target.get_input_embeddings()(token), state], dim=-1)
+        step = drafter(inputs_embeds=inputs, position_ids=torch.tensor([[tiny.LENGTH - 1]]), shared_kv_states=kv)
+        token, state = step.logits.argmax(dim=-1), step.last_hidden_state
+        logits.append(step.logits[0, 0].numpy())
+    np.savez_compressed(tiny.GOLDEN / "assistant.npz", statistics=facts, logits=logits)
 
 
 def write_trained() -> None:
@@ -70,9 +96,12 @@ def write_trained() -> None:
 def main() -> None:
     with (Path(sys.argv[1]) / "e2b" / "tensors.tsv").open(encoding="utf-8") as file:
         real = {row["name"]: row for row in csv.DictReader(file, delimiter="\t")}
+    write_trained()
+    for module in modeling_gemma4, modeling_llama:
+        module.eager_attention_forward = with_bf16_kv(module.eager_attention_forward)
+    write_assistant(real)
     for name in tiny.CONFIGS:
         write_random(name, None if name == "llama" else real)
-    write_trained()
 
 
 if __name__ == "__main__":

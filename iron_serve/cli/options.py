@@ -9,7 +9,7 @@ from iron_serve.operators import DEVICES
 from iron_serve.settings import Settings
 
 
-def add_settings(parser: argparse.ArgumentParser) -> None:
+def add_model_settings(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "--model",
@@ -30,6 +30,10 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
         choices=(4, 8, 16),
         help="for weights that are not Q4_0, Q4_1, Q6_K or Q8_0 already (default: 8)",
     )
+
+
+def add_engine_settings(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add(
         "--cache-size",
         type=byte_size,

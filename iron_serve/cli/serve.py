@@ -5,7 +5,7 @@ import ipaddress
 import logging
 from typing import TYPE_CHECKING
 
-from iron_serve.cli.options import add_settings, between, settings
+from iron_serve.cli.options import add_engine_settings, add_model_settings, between, settings
 
 if TYPE_CHECKING:
     from iron_serve.chat.service import Service
@@ -14,7 +14,8 @@ log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_settings(parser)
+    add_model_settings(parser)
+    add_engine_settings(parser)
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="address to listen on (default: %(default)s)")
     add("--port", type=between(0, 65535), default=8000, help="(default: %(default)s)")

@@ -8,7 +8,6 @@ import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Protocol
-from weakref import WeakKeyDictionary
 
 from iron_serve.engine.lookup import Lookup
 from iron_serve.engine.sequence import Sequence
@@ -32,7 +31,7 @@ def by_lookup(sequence: Sequence) -> Guesser:
 class Drafter:
     def __init__(self, *makers: Callable[[Sequence], Guesser]) -> None:
         self._makers = makers
-        self._guessers = WeakKeyDictionary[Sequence, list[Guesser]]()
+        self._guessers: dict[Sequence, list[Guesser]] = {}
         self._row_cost = defaultdict[int, float](lambda: ROW_COST)  # by streams: what a row adds, per stream's share
         self._last = (0, 0, 0.0)
         self.drafted = self.accepted = 0
@@ -63,6 +62,9 @@ class Drafter:
             cost = per_row * streams / max(base - per_row * fewer, base / (1 + fewer))
             estimate = self._row_cost[streams] + SMOOTHING * (min(max(cost, -1), 1) - self._row_cost[streams])
             self._row_cost[streams] = min(max(estimate, ROW_COST_RANGE[0]), ROW_COST_RANGE[1])
+
+    def forget(self, sequence: Sequence) -> None:
+        self._guessers.pop(sequence, None)
 
     def _best_offer(self, sequence: Sequence) -> tuple[Guesser, Iterator[float]]:
         if sequence not in self._guessers:

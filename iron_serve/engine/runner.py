@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -36,4 +36,11 @@ class Runner(Protocol):
 
         The spans' pages are complete on return, so the prefix cache can hand them to another sequence.
         """
+        ...
+
+
+@runtime_checkable
+class DraftChecker(Runner, Protocol):
+    def final_states(self, rows: int) -> np.ndarray:
+        """Return the normalised hidden states behind the first rows of the last step's logits."""
         ...

@@ -36,6 +36,8 @@ class Stepper:
     def release(self, sequence: Sequence) -> None:
         """Give up a sequence's KV. If it goes on, what the cache has lost is computed again, to the same bits."""
         self._remember(sequence)
+        if self._drafter:
+            self._drafter.forget(sequence)
         sequence.kv, sequence.computed, sequence.row = None, 0, None
 
     def _admit(self, sequences: list[Sequence]) -> list[Sequence]:
@@ -66,6 +68,7 @@ class Stepper:
         spans = [_span(sequence, count, drafts.get(sequence, [])) for sequence, count in plan]
         results, row = iter(self._model.forward(spans)), 0
         seconds = time.perf_counter() - started
+        self._scheduler.record(sum(count for _, count in plan), seconds)
         accepted = 0
         for (sequence, count), span in zip(plan, spans, strict=True):
             with _failing([sequence]):

@@ -4,6 +4,7 @@ import pytest
 from iron_serve.engine.engine import Engine
 from iron_serve.engine.model import Model
 from iron_serve.engine.runner import Span
+from iron_serve.engine.scheduler import Scheduler
 from iron_serve.engine.sequence import Media
 from iron_serve.operators.cpu import Device
 from iron_serve.weights.packed import load_weights
@@ -34,6 +35,15 @@ def test_streams_go_on_during_a_long_prompt():
     model = ScriptedModel()
     generate(Engine(model, 10**6), [[7] * 200, [8]], count=5)
     assert [[len(span) for span in step] for step in model.steps[:5]] == [[1, 31]] * 5
+
+
+@pytest.mark.parametrize(("seconds", "rows"), [(0.2, 239), (1.0, 95), (60, 25)])
+def test_chunks_shrink_only_while_slow_steps_would_stall_a_stream(seconds, rows):
+    scheduler, prompt, stream = Scheduler(240, 16, 10**6), sequence_for([7] * 999), sequence_for([8])
+    stream.row = 0
+    scheduler.record(240, seconds - 1e-9)
+    assert scheduler.plan([prompt]) == [(prompt, 240)]
+    assert scheduler.plan([prompt, stream]) == [(stream, 1), (prompt, rows)]
 
 
 def test_the_cache_stays_within_its_budget():

@@ -68,6 +68,26 @@ CONFIGS = {
         },
     },
 }
+ASSISTANT = {  # a drafter for "e2b"
+    "model_type": "gemma4_assistant",
+    "backbone_hidden_size": 96,
+    "use_ordered_embeddings": True,
+    "num_centroids": 16,
+    "centroid_intermediate_top_k": 3,
+    "text_config": _gemma(
+        hidden_size=64,
+        intermediate_size=96,
+        num_attention_heads=4,
+        num_key_value_heads=1,
+        num_hidden_layers=4,
+        num_kv_shared_layers=4,
+        layer_types=["sliding_attention"] * 3 + ["full_attention"],
+        hidden_size_per_layer_input=0,
+        vocab_size_per_layer_input=0,
+        final_logit_softcapping=None,
+    ),
+}
+TOKEN_ORDERING = np.random.RandomState(0).permutation(512)
 CONTROLS = {
     0: "<pad>",
     1: "<eos>",
