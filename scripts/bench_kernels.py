@@ -69,9 +69,8 @@ class Bench:
 
     def show(self, name: str, taken: float, size: float, multiplies: float, peak: float) -> None:
         least = max(size / self.bandwidth, multiplies / peak)
-        print(
-            f"{name:34}{size / taken / 1e9:7.1f} GB/s{multiplies / taken / 1e9:7.0f} GMAC/s{least / taken:7.0%} of its ceiling"
-        )
+        rates = f"{size / taken / 1e9:7.1f} GB/s{multiplies / taken / 1e9:7.0f} GMAC/s"
+        print(f"{name:34}{rates}{least / taken:7.0%} of its ceiling")
 
     def products(self) -> None:
         for layout in LAYOUTS.values():
@@ -183,9 +182,7 @@ def tiled_transposed(a: np.ndarray, bt: np.ndarray, out: np.ndarray) -> None:
 
 if __name__ == "__main__":
     bench = Bench()
-    print(
-        f"{bench.device.isa.name}, {bench.device.pool.threads} threads; memory reads at {bench.bandwidth / 1e9:.1f} GB/s\n"
-    )
+    print(f"{bench.device.isa.name}, {bench.device.pool.threads} threads, reading {bench.bandwidth / 1e9:.1f} GB/s\n")
     bench.products()
     bench.attention()
     bench.row_kernels()

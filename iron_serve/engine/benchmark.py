@@ -36,7 +36,7 @@ class Benchmark:
         self._engine, self._rng = engine, np.random.default_rng()
 
     def rates(self, rounds: int) -> Iterator[tuple[str, str, float]]:
-        """Yield each workload's name, what it is, and its tokens a second. Those that pass the context are cut to fit."""
+        """Yield each workload's name, what it is, and its tokens a second. Prompts are cut to fit the context."""
         room = self._engine.model.context - REPLY
         if room < SHORT:
             raise StartupError(f"the benchmark needs a context of {SHORT + REPLY} or more")
