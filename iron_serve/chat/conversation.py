@@ -2,23 +2,38 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
+
+Json = dict[str, Any]
+Part: TypeAlias = str  # the kinds of content; ChatTemplate._content renders each
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str = ""
+    parameters: Json = field(default_factory=dict)  # a JSON Schema
 
 
 @dataclass(frozen=True)
 class ToolCall:
     id: str
     name: str
-    arguments: dict[str, Any]
+    arguments: Json | str  # a string is JSON, or what is left of it
 
 
 @dataclass(frozen=True)
 class Message:
     role: Literal["system", "user", "assistant", "tool"]
-    text: str
+    content: str | tuple[Part, ...] = ()
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
-    tool_call_id: str = ""
+    tool_call_id: str = ""  # a result names its call by id, by tool, or not at all
+    tool_name: str = ""
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return tuple(filter(None, (self.content,) if isinstance(self.content, str) else self.content))
 
 
 @dataclass(frozen=True)
@@ -26,9 +41,24 @@ class Conversation:
     messages: list[Message]
     thinking: bool = False
     preserve_thinking: bool = False
+    tools: tuple[Tool, ...] = ()
+    continues: bool = False  # whether the reply carries on from the last message, if that is the assistant's text
+
+    @property
+    def opening(self) -> Message | None:
+        """The message that the reply must carry on from."""
+        last = self.messages[-1]
+        return last if self.continues and last.role == "assistant" and not last.tool_calls else None
 
 
 Prompt = Conversation | str | list[int]
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    mode: Literal["none", "auto", "required"] = "auto"
+    names: tuple[str, ...] | None = None  # None for all of the tools
+    parallel: bool = True
 
 
 @dataclass(frozen=True)
@@ -41,3 +71,6 @@ class Options:
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
     top_logprobs: int | None = None  # None for no log-probabilities at all
+    tool_choice: ToolChoice = ToolChoice()
+    schema: Json | None = None  # that the answer must fit
+    thinking_budget: int | None = None  # in tokens

@@ -1,9 +1,11 @@
 """One request's replies, carried from the engine's thread to the event loop."""
 
 import asyncio
+import time
 from collections.abc import Callable
 
 from iron_serve.chat.events import Delta
+from iron_serve.chat.grammar.guide import ReplyGuide
 from iron_serve.chat.reader import ReplyReader
 from iron_serve.engine.sequence import Sequence, Token
 from iron_serve.errors import RequestError
@@ -12,11 +14,19 @@ from iron_serve.errors import RequestError
 class Generation:
     """An async iterator of deltas, which raises RequestError if the engine fails. Waiting on it is safe to time out."""
 
-    def __init__(self, prompt_tokens: int) -> None:
-        self.prompt_tokens, self.completion_tokens = prompt_tokens, 0
+    def __init__(self, prompt_tokens: int, choices_per_prompt: int) -> None:
+        self.prompt_tokens, self.completion_tokens, self.reasoning_tokens = prompt_tokens, 0, 0
+        self.started = self.first_token_at = time.perf_counter()
         self.sequences: list[Sequence] = []
+        self._choices = choices_per_prompt
         self._readers: dict[int, ReplyReader] = {}  # of the choices that have not finished
         self._reports = asyncio.Queue[tuple[int, Token | RequestError]]()
+
+    @property
+    def cached_tokens(self) -> int:
+        """How many of the prompts' tokens no choice had to compute."""
+        cached = [sequence.cached for sequence in self.sequences]
+        return sum(min(cached[first : first + self._choices]) for first in range(0, len(cached), self._choices))
 
     def add(self, reader: ReplyReader, make: Callable[[Callable[[Token | RequestError], None]], Sequence]) -> None:
         """Add a choice. `make` builds its sequence around the function that it must report to."""
@@ -39,19 +49,32 @@ class Generation:
     async def __anext__(self) -> Delta:
         while self._readers:
             choice, event = await self._reports.get()
-            if isinstance(event, RequestError):
+            try:
+                delta = self._read(choice, event)
+            except RequestError:
                 self.cancel()
-                raise event
-            if choice not in self._readers:  # the engine runs a little past a stop string
-                continue
-            self.completion_tokens += 1
-            delta = self._readers[choice].read(event)
-            if delta.finish:
-                self.sequences[choice].ended = True
-                del self._readers[choice]
+                raise
             if delta != Delta(choice):
                 return delta
         raise StopAsyncIteration
+
+    def _read(self, choice: int, event: Token | RequestError) -> Delta:
+        if isinstance(event, RequestError):
+            raise event
+        if choice not in self._readers:  # the engine runs a little past a stop string
+            return Delta(choice)
+        sequence = self.sequences[choice]
+        if event.finish and isinstance(sequence.guide, ReplyGuide):
+            sequence.guide.check()
+        if not self.completion_tokens:
+            self.first_token_at = time.perf_counter()
+        self.completion_tokens += 1
+        delta = self._readers[choice].read(event)
+        self.reasoning_tokens += self._readers[choice].in_thought
+        if delta.finish:
+            sequence.ended = True
+            del self._readers[choice]
+        return delta
 
     async def whole(self) -> list[Delta]:
         """Wait for the end, and return each choice in one piece."""

@@ -1,54 +1,67 @@
-"""Read one choice's tokens as text and reasoning."""
+"""Read one choice's tokens as deltas."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 
-from iron_serve.chat.events import Candidate, Delta, ScoredToken
+from iron_serve.chat.conversation import Options
+from iron_serve.chat.events import Candidate, Delta, Finish, Piece, ScoredToken, merged
+from iron_serve.chat.parser import ReplyParser
 from iron_serve.chat.stops import StopFilter
 from iron_serve.chat.tokenizer import Tokenizer
 from iron_serve.engine.sequence import Token
 
-THOUGHT_START, THOUGHT_END, THOUGHT_LABEL = "<|channel>", "<channel|>", "thought\n"
-
 
 class ReplyReader:
-    def __init__(self, choice: int, tokenizer: Tokenizer, stops: Sequence[str], chat_prompt: list[int] | None) -> None:
-        """Thoughts are set apart only in a chat, whose prompt may end inside one."""
-        self._choice, self._tokenizer, self._stops = choice, tokenizer, StopFilter(stops)
+    def __init__(self, choice: int, tokenizer: Tokenizer, options: Options, parser: ReplyParser | None) -> None:
+        """Without a parser, everything is the answer."""
+        self._choice, self._tokenizer, self._parser = choice, tokenizer, parser
+        self._stops, self._one_call = StopFilter(options.stop), not options.tool_choice.parallel
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
-        self._markers = {
-            tokenizer.controls[marker]: marker == THOUGHT_START
-            for marker in (THOUGHT_START, THOUGHT_END)
-            if chat_prompt and marker in tokenizer.controls
-        }
-        last_control = next((token for token in reversed(chat_prompt or []) if tokenizer.is_control(token)), -1)
-        self._thinking = self._markers.get(last_control, False)
-        self._label: str | None = None  # the opening of a thought, while it may still be just the channel's name
+        self._called = False
         self._offset = 0
 
     def read(self, token: Token) -> Delta:
-        """The delta has a finish reason if the token has, or if it completes a stop string."""
+        """The delta has a finish reason if the token has, or if it completes a stop string or the only call."""
         scored = self._scored(token)
-        silent = token.finish == "stop" or self._tokenizer.is_control(token.id)
-        closes = token.finish is not None or token.id in self._markers
-        piece = self._characters.decode(b"" if silent else self._tokenizer.spelling(token.id), closes)
-        reasoning, answer = (self._without_label(piece, closes), "") if self._thinking else ("", piece)
-        if token.id in self._markers:
-            self._thinking = self._markers[token.id]
-            self._label = "" if self._thinking else None
-        self._offset += len(answer)
-        text = self._stops.feed(answer, last=token.finish is not None)
-        return Delta(self._choice, text, reasoning, scored, "stop" if self._stops.stopped else token.finish)
+        pieces = merged(piece for piece in self._until_stop(self._parse(token), token.finish is not None) if piece.text)
+        finish: Finish | None = "stop" if self._stopped else token.finish
+        if finish == "stop" and self._called:
+            finish = "tool_calls"
+        return Delta(self._choice, pieces, scored, finish, self._stops.stopped)
 
-    def _without_label(self, piece: str, closes: bool) -> str:
-        if self._label is None:
-            return piece
-        opening = self._label + piece
-        if THOUGHT_LABEL.startswith(opening) and (not closes or opening == THOUGHT_LABEL.strip()):
-            self._label = opening
-            return ""
-        self._label = None
-        return opening.removeprefix(THOUGHT_LABEL)
+    @property
+    def in_thought(self) -> bool:
+        return self._parser is not None and self._parser.in_thought
+
+    @property
+    def _stopped(self) -> bool:
+        return bool(self._stops.stopped) or (self._called and self._one_call)
+
+    def _parse(self, token: Token) -> Iterable[Piece]:
+        spelling, control = self._tokenizer.spelling(token.id), self._tokenizer.is_control(token.id)
+        silent = control or token.finish == "stop"
+        text = self._characters.decode(b"" if silent else spelling, control or token.finish is not None)
+        self._offset += len(text)
+        if self._parser is None:
+            return [Piece("text", text)]
+        self._parser.text(text)
+        if control:
+            self._parser.marker(spelling.decode())
+        if token.finish:
+            self._parser.end(cut=token.finish == "length")
+        return self._parser.take()
+
+    def _until_stop(self, pieces: Iterable[Piece], last: bool) -> Iterator[Piece]:
+        """Stop strings apply to the answer only, never to thoughts or arguments."""
+        for piece in pieces:
+            if piece.kind == "text":
+                yield Piece("text", self._stops.feed(piece.text))
+            else:
+                yield from (Piece("text", self._stops.feed("", last=True)), piece)
+                self._called = piece.closes if piece.kind == "call" else self._called
+            if self._stopped:
+                return
+        yield Piece("text", self._stops.feed("", last))
 
     def _scored(self, token: Token) -> tuple[ScoredToken, ...]:
         if token.logprobs is None:

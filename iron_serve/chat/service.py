@@ -7,6 +7,7 @@ from itertools import dropwhile
 
 from iron_serve.chat.conversation import Conversation, Options, Prompt
 from iron_serve.chat.generation import Generation
+from iron_serve.chat.planning import Planner
 from iron_serve.chat.reader import ReplyReader
 from iron_serve.chat.template import ChatTemplate
 from iron_serve.chat.tokenizer import Tokenizer
@@ -23,10 +24,13 @@ class Service:
         self.name, self.engine, self.context = names[0], engine, engine.model.context
         self._names, self._tokenizer, self._text = names, tokenizer, text
         self._template = ChatTemplate(text, tokenizer)
+        self.can_call_tools = self._template.carries_tools
+        self._planner = Planner(tokenizer, engine.model.vocabulary, text.stop_ids, self.can_call_tools)
+        self.can_think = self._planner.can_think
 
     def check_name(self, name: str | None) -> None:
-        if name and name not in self._names:
-            message = f"The model {name[:200]!r} is not served here. This server has {self.name!r}."
+        if name and {name, name.removesuffix(":latest")}.isdisjoint(self._names):  # Ollama's clients add that tag
+            message = f"The model {name[:200]!r} is not served here. This server has {self.name!r}. See --alias."
             raise RequestError(message, status=404, code="model_not_found", param="model")
 
     async def generate(self, prompts: list[Prompt], options: Options) -> Generation:
@@ -34,25 +38,26 @@ class Service:
         sampling = Sampling(**{**self._text.sampling.model_dump(exclude_none=True), **options.sampling})
         self._check_ids(sampling.logit_bias.keys(), "logit_bias")
         encoded = await asyncio.to_thread(lambda: [self.encode(prompt) for prompt in prompts])
+        pairs = list(zip(prompts, encoded, strict=True))
+        plans = await asyncio.to_thread(lambda: [self._planner.plan(*pair, options) for pair in pairs])
         stop_ids = frozenset() if options.ignore_eos else self._text.stop_ids
-        generation = Generation(sum(map(len, encoded)))
-        for prompt, tokens in zip(prompts, encoded, strict=True):
+        generation = Generation(sum(map(len, encoded)), options.choices)
+        for tokens, plan in zip(encoded, plans, strict=True):
             limit = min(self.context, len(tokens) + (options.max_tokens or self.context))
-            chat_prompt = tokens if isinstance(prompt, Conversation) else None
-            for choice in range(options.choices):
-                reader = ReplyReader(len(generation.sequences), self._tokenizer, options.stop, chat_prompt)
+            for choice, (guide, parser) in enumerate(plan):
+                reader = ReplyReader(len(generation.sequences), self._tokenizer, options, parser)
                 sampler = Sampler(sampling, choice, tokens)
-                generation.add(reader, partial(Sequence, list(tokens), limit, stop_ids, sampler, options.top_logprobs))
+                make = partial(Sequence, list(tokens), limit, stop_ids, sampler, options.top_logprobs, guide=guide)
+                generation.add(reader, make)
         self.engine.submit(generation.sequences)
         return generation
 
+    async def count(self, prompt: Prompt) -> int:
+        """Count a prompt's tokens, even if they would not fit."""
+        return len(await asyncio.to_thread(self._tokens, prompt))
+
     def encode(self, prompt: Prompt) -> list[int]:
-        if isinstance(prompt, Conversation):
-            tokens, param = self._template.encode(prompt), "messages"
-        else:
-            tokens, param = self._tokenizer.encode(prompt) if isinstance(prompt, str) else prompt, "prompt"
-        if (first := self._text.first_id) is not None:
-            tokens = [first, *dropwhile(lambda token: token == first, tokens)]
+        tokens, param = self._tokens(prompt), "messages" if isinstance(prompt, Conversation) else "prompt"
         if not tokens:
             raise RequestError("The prompt is empty.", param=param)
         if len(tokens) >= self.context:
@@ -64,6 +69,14 @@ class Service:
             )
         self._check_ids(tokens, param)
         return tokens
+
+    def _tokens(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, Conversation):
+            tokens = self._template.encode(prompt)
+        else:
+            tokens = self._tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+        first = self._text.first_id
+        return tokens if first is None else [first, *dropwhile(lambda token: token == first, tokens)]
 
     def _check_ids(self, ids: Collection[int], param: str) -> None:
         size = self.engine.model.vocabulary

@@ -9,13 +9,14 @@ class StopFilter:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = [stop for stop in stops if stop]
         self._held = ""
-        self.stopped = False
+        self.stopped: str | None = None  # the stop string, once one is found
 
     def feed(self, text: str, last: bool = False) -> str:
         text = self._held + text
         if found := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(found)[1]]  # the first to be completed, however the text was split
+            end, start = min(found)  # the first to be completed, however the text was split
+            self.stopped, self._held = text[start:end], ""
+            return text[:start]
         cut = len(text) if last else min((_open_match(text, stop) for stop in self._stops), default=len(text))
         self._held = text[cut:]
         return text[:cut]

@@ -1,7 +1,7 @@
 """Render a conversation through the checkpoint's own chat template, in a sandbox."""
 
 import json
-from dataclasses import replace
+from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from typing import Any, NoReturn
@@ -9,17 +9,32 @@ from typing import Any, NoReturn
 from jinja2 import TemplateError, TemplateSyntaxError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from iron_serve.chat.conversation import Conversation, Message
+from iron_serve.chat.conversation import Conversation, Json, Message, ToolCall
+from iron_serve.chat.declarations import declaration
+from iron_serve.chat.history import arranged
+from iron_serve.chat.markers import CALL_END, CALL_START, QUOTE
+from iron_serve.chat.schemas import DEEPEST_VALUE
 from iron_serve.chat.tokenizer import Tokenizer
 from iron_serve.errors import RequestError, StartupError
 from iron_serve.weights.config import TextConfig
 
-DEEPEST_VALUE = 64
+# Google's template scans on to the last message after it has found what it wants, and searches the calls for a name
+# that each result already has. These make it linear, and change nothing that it writes.
+SHORTCUTS = {
+    "{%- if ns_tool_scan.stopped -%}": "{%- if ns_tool_scan.stopped -%}{%- break -%}",
+    "{%- if not next_nt.found -%}": "{%- if next_nt.found -%}{%- break -%}{%- else -%}",
+    "{%- for tc in message.get('tool_calls') -%}": "{%- for tc in [] -%}",
+}
 
 
 class ChatTemplate:
     def __init__(self, text: TextConfig, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, source = tokenizer, text.template or ""
+        self._writes_calls = tokenizer.controls.keys() >= {CALL_START, CALL_END, QUOTE}
+        self.carries_tools = self._writes_calls and "tools" in source
+        if all(slow in source for slow in SHORTCUTS):
+            for slow, fast in SHORTCUTS.items():
+                source = source.replace(slow, fast)
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -27,7 +42,7 @@ class ChatTemplate:
         environment.globals.update(bos_token=text.bos_token, eos_token=text.eos_token, raise_exception=_refuse)
         environment.globals.update(strftime_now=lambda pattern: datetime.now().strftime(pattern))
         try:
-            self._template = environment.from_string(text.template) if text.template else None
+            self._template = environment.from_string(source) if source else None
         except TemplateSyntaxError as error:
             raise StartupError(
                 f"the model's chat template is broken at line {error.lineno}: {error.message}"
@@ -37,29 +52,30 @@ class ChatTemplate:
         """Return the prompt's tokens. Only the template itself can write a control token."""
         if self._template is None:
             raise RequestError("This model has no chat template. Use /v1/completions.", param="messages")
-        messages = conversation.messages
-        if "<|tool_call>" in self._tokenizer.controls:
-            messages = [part for message in messages for part in _text_before_calls(message)]
+        opening = conversation.opening
+        messages = conversation.messages[:-1] if opening else conversation.messages
+        tools = [self._escaped(declaration(tool), -DEEPEST_VALUE) for tool in conversation.tools if self.carries_tools]
         try:
             rendered = self._template.render(
-                messages=[self._message(message) for message in messages],
+                messages=list(map(self._message, arranged(messages) if self._writes_calls else messages)),
+                tools=tools or None,
                 add_generation_prompt=True,
-                enable_thinking=conversation.thinking,
+                enable_thinking=conversation.thinking and not opening,
                 preserve_thinking=conversation.preserve_thinking,
             )
-        except (TemplateError, TypeError, ValueError) as error:
+        except (TemplateError, TypeError, ValueError, RecursionError) as error:
             raise RequestError(
                 f"The model's chat template refuses these messages: {error}", param="messages"
             ) from error
-        return self._tokenizer.encode_escaped(rendered)
+        return self._tokenizer.encode_escaped(rendered + (self._content(opening) if opening else ""))
 
-    def _message(self, message: Message) -> dict[str, Any]:
+    def _message(self, message: Message) -> Json:
         safe = self._escaped
         calls = [
             {
                 "id": safe(call.id),
                 "type": "function",
-                "function": {"name": safe(call.name), "arguments": safe(call.arguments)},
+                "function": {"name": safe(call.name), "arguments": safe(_arguments(call))},
             }
             for call in message.tool_calls
         ]
@@ -67,14 +83,18 @@ class ChatTemplate:
             "reasoning_content": safe(message.reasoning),
             "tool_calls": calls,
             "tool_call_id": safe(message.tool_call_id),
+            "name": safe(message.tool_name),
         }
-        return {"role": message.role, "content": safe(message.text)} | {
+        return {"role": message.role, "content": self._content(message)} | {
             key: value for key, value in extras.items() if value
         }
 
+    def _content(self, message: Message) -> str:
+        return "\n".join(self._tokenizer.escape(part) for part in message.parts)
+
     def _escaped(self, value: Any, depth: int = 0) -> Any:
         if depth > DEEPEST_VALUE:
-            raise RequestError(f"A tool call's arguments nest more than {DEEPEST_VALUE} deep.", param="messages")
+            raise RequestError(f"A tool or its arguments nest more than {DEEPEST_VALUE} deep.", param="messages")
         if isinstance(value, dict):
             return {self._tokenizer.escape(key): self._escaped(item, depth + 1) for key, item in value.items()}
         if isinstance(value, list):
@@ -82,11 +102,24 @@ class ChatTemplate:
         return self._tokenizer.escape(value) if isinstance(value, str) else value
 
 
-def _text_before_calls(message: Message) -> list[Message]:
-    """Gemma's template would put such a message's text after the tool results, and close the model's turn."""
-    if message.text.strip() and message.tool_calls:
-        return [replace(message, tool_calls=()), replace(message, text="", reasoning="")]
-    return [message]
+class _Number(float):
+    """Prints as the model wrote it: 0.00001 and 1.50, not 1e-05 and 1.5."""
+
+    def __init__(self, spelling: str) -> None:
+        self._spelling = spelling
+
+    def __str__(self) -> str:
+        return self._spelling
+
+
+def _arguments(call: ToolCall) -> Json:
+    """Arguments that are not a JSON object, as when a reply was cut short, are kept as text."""
+    if isinstance(call.arguments, dict):
+        return call.arguments
+    with suppress(ValueError, RecursionError):
+        if isinstance(parsed := json.loads(call.arguments or "{}", parse_float=_Number), dict):
+            return parsed
+    return {"arguments": call.arguments}
 
 
 def _refuse(message: str) -> NoReturn:

@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from iron_serve.errors import RequestError
-from iron_serve.server.openai.errors import error_response
+from iron_serve.server.errors import error_response
 
 MOST_BODY_BYTES = 16 * 2**20
 LOOPBACK = r"(?i:localhost|127(\.\d{1,3}){3}|\[::1\])(:\d+)?"
@@ -46,7 +46,7 @@ class Guards:
         try:
             self._access.check(headers.get("host"), headers.get("origin"))
         except RequestError as error:
-            return await error_response(error)(scope, receive, send)
+            return await error_response(scope["path"], error)(scope, receive, send)
         headers["content-type"] = "application/json"  # every body is, though `curl -d` calls it a form
 
         async def receive_within_limit() -> Message:

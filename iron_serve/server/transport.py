@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import uuid
 from collections.abc import AsyncIterator
 from typing import Annotated, Any
 
@@ -63,5 +64,13 @@ def sse(body: Any) -> str:
     return f"data: {json.dumps(body)}\n\n"
 
 
-def sse_response(events: AsyncIterator[str]) -> Response:
-    return StreamingResponse(events, 200, {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}, "text/event-stream")
+def named_sse(body: dict[str, Any]) -> str:
+    return f"event: {body['type']}\n{sse(body)}"
+
+
+def stream_response(frames: AsyncIterator[str], media_type: str = "text/event-stream") -> Response:
+    return StreamingResponse(frames, 200, {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}, media_type)
+
+
+def new_id(prefix: str) -> str:
+    return prefix + uuid.uuid4().hex[-24:]

@@ -74,7 +74,7 @@ def test_case_20_a_prompt_past_the_context(server, stream):
 def test_case_21_caps(server, cap, count):
     server.model.script = lambda _: 9
     reply = server.complete([2] + [9] * 479, **cap).json()
-    assert reply["usage"] == {"prompt_tokens": 480, "completion_tokens": count, "total_tokens": 480 + count}
+    assert [reply["usage"][f"{kind}_tokens"] for kind in ("prompt", "completion", "total")] == [480, count, 480 + count]
     assert reply["choices"][0]["finish_reason"] == "length"
 
 

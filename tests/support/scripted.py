@@ -7,13 +7,16 @@ import numpy as np
 
 
 class ScriptedModel:
-    """`script(n)` or `script[n]` is a reply's n-th token, or an exception to raise. After a list comes <eos>."""
+    """`script(n)` or `script[n]` is a reply's n-th token, or an exception to raise. After a list comes <eos>.
+
+    If `respond` is set, it makes each reply's script from that reply's prompt.
+    """
 
     step_rows, logit_rows, checks_drafts = 32, 8, False
 
     def __init__(self, vocabulary=512, context=512):
         self.vocabulary, self.context = vocabulary, context
-        self.script, self.delay = [], 0
+        self.script, self.respond, self.delay = [], None, 0
         self.gate = threading.Event()  # clear it to hold the engine inside a step
         self.gate.set()
         self.prompts, self.steps = [], []
@@ -32,12 +35,13 @@ class ScriptedModel:
             if span.logit_rows:
                 if not span.kv["written"]:
                     self.prompts.append(list(span.kv["tokens"]))
-                rows.append(self._logits(span.kv["written"]))
+                    span.kv["script"] = self.respond(self.prompts[-1]) if self.respond else None
+                rows.append(self._logits(span.kv["script"] or self.script, span.kv["written"]))
                 span.kv["written"] += 1
         return np.array(rows, np.float32)
 
-    def _logits(self, index):
-        token = self.script(index) if callable(self.script) else [*self.script, 1][min(index, len(self.script))]
+    def _logits(self, script, index):
+        token = script(index) if callable(script) else [*script, 1][min(index, len(script))]
         if isinstance(token, Exception):
             raise token
         logits = np.full(self.vocabulary, -100.0)

@@ -1,68 +1,70 @@
 """POST /v1/chat/completions"""
 
-import json
-from contextlib import suppress
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
-from pydantic import AliasChoices, ConfigDict, Field, field_validator
+from pydantic import AliasChoices, AliasPath, BeforeValidator, ConfigDict, Field
 
-from iron_serve.chat.conversation import Conversation, Message, ToolCall
-from iron_serve.chat.events import Candidate, Delta
-from iron_serve.server.openai.fields import FAIL_FAST, MOST_LOGPROBS, GenerationRequest, Wire, one_or_many
-from iron_serve.server.openai.replies import Json, Shape, reply, token_text
-from iron_serve.server.transport import LoadedService
-
-MOST_MESSAGES = 2048
+from iron_serve.chat.conversation import Conversation, Json, Message, Options, Part, ToolCall
+from iron_serve.chat.events import Delta, Piece
+from iron_serve.server.logprobs import scored_tokens
+from iron_serve.server.openai.fields import Choice, ChoiceOrWord, FunctionTool, GenerationRequest
+from iron_serve.server.openai.replies import Shape, reply
+from iron_serve.server.transport import LoadedService, new_id
+from iron_serve.server.wire import (
+    FAIL_FAST,
+    MOST_LOGPROBS,
+    MOST_MESSAGES,
+    MOST_TOOLS,
+    TEXT_AS_PART,
+    THINKING_BUDGETS,
+    Effort,
+    Thinking,
+    Wire,
+    only,
+)
 
 router = APIRouter()
 
 
-class TextPart(Wire):
-    type: str
+class ContentPart(Wire):
+    type: Annotated[str, only("text", "refusal")]
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
-    @field_validator("type")
-    @classmethod
-    def _only_text(cls, kind: str) -> str:
-        if kind not in ("text", "refusal"):
-            raise ValueError(f"parts of type {kind[:50]!r} are not supported, only text")
-        return kind
+    def neutral(self) -> Part:
+        return self.text
 
 
-class Function(Wire):
+class CalledFunction(Wire):
     name: str
-    arguments: str | dict[str, Any] = ""
-
-    def parsed_arguments(self) -> dict[str, Any]:
-        """Arguments that are not a JSON object, as when a reply was cut short, are kept as text."""
-        if isinstance(self.arguments, dict):
-            return self.arguments
-        with suppress(ValueError, RecursionError):
-            if isinstance(parsed := json.loads(self.arguments or "{}"), dict):
-                return parsed
-        return {"arguments": self.arguments}
+    arguments: str | Json = ""
 
 
 class PastCall(Wire):
     id: str = ""
-    function: Function
+    function: CalledFunction
+
+    def neutral(self) -> ToolCall:
+        return ToolCall(self.id, self.function.name, self.function.arguments)
 
 
 class ChatMessage(Wire):
+    not_offered = {"function_call": (), "audio": ()}
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[TextPart], FAIL_FAST, one_or_many(lambda text: {"type": "text", "text": text})] = []
+    content: Annotated[list[ContentPart], FAIL_FAST, TEXT_AS_PART] = []
     reasoning_content: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: Annotated[list[PastCall], FAIL_FAST] = []
     tool_call_id: str = ""
+    name: str = ""
 
     def neutral(self) -> Message:
-        calls = tuple(
-            ToolCall(call.id, call.function.name, call.function.parsed_arguments()) for call in self.tool_calls
-        )
-        text = "\n".join(part.text for part in self.content)
         role = "system" if self.role == "developer" else self.role
-        return Message(role, text, self.reasoning_content, calls, self.tool_call_id)
+        parts, calls = tuple(part.neutral() for part in self.content), tuple(c.neutral() for c in self.tool_calls)
+        return Message(
+            role, parts, self.reasoning_content, calls, self.tool_call_id, self.name if role == "tool" else ""
+        )
 
 
 class TemplateOptions(Wire):
@@ -72,45 +74,80 @@ class TemplateOptions(Wire):
     preserve_thinking: bool = False
 
 
+def _switch_as_thinking(value: Any) -> Any:
+    return {"type": "enabled" if value else "disabled"} if isinstance(value, bool) else value
+
+
 class ChatRequest(GenerationRequest):
     messages: Annotated[list[ChatMessage], FAIL_FAST] = Field(min_length=1, max_length=MOST_MESSAGES)
+    tools: Annotated[list[FunctionTool], FAIL_FAST] = Field([], max_length=MOST_TOOLS)
+    tool_choice: ChoiceOrWord = Choice()
+    parallel_tool_calls: bool = True
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] = "none"
+    reasoning_effort: Effort | None = Field(
+        None, validation_alias=AliasChoices("reasoning_effort", AliasPath("reasoning", "effort"))
+    )
+    thinking: Annotated[Thinking | None, BeforeValidator(_switch_as_thinking)] = Field(
+        None, validation_alias=AliasChoices("thinking", "think")
+    )
+    thinking_budget: int | None = Field(
+        None, ge=0, validation_alias=AliasChoices("thinking_budget", "thinking_budget_tokens", "thinking_token_budget")
+    )
     chat_template_kwargs: TemplateOptions = TemplateOptions()
 
     def conversation(self) -> Conversation:
         asked = self.chat_template_kwargs
-        thinking = self.reasoning_effort != "none" if asked.enable_thinking is None else asked.enable_thinking
-        return Conversation([message.neutral() for message in self.messages], thinking, asked.preserve_thinking)
+        thinking = self.thinking.type != "disabled" if self.thinking else self.reasoning_effort not in (None, "none")
+        return Conversation(
+            [message.neutral() for message in self.messages],
+            thinking if asked.enable_thinking is None else asked.enable_thinking,
+            asked.preserve_thinking,
+            tuple(tool.neutral() for tool in self.tools),
+        )
+
+    def chat_options(self) -> Options:
+        asked = self.thinking.budget_tokens if self.thinking else None
+        budgets = self.thinking_budget, asked, THINKING_BUDGETS.get(self.reasoning_effort)
+        return replace(
+            self.options(self.top_logprobs if self.logprobs or self.top_logprobs else None),
+            tool_choice=self.tool_choice.neutral(self.parallel_tool_calls),
+            thinking_budget=next((budget for budget in budgets if budget is not None), None),
+        )
 
 
 @router.post("/v1/chat/completions")
 async def chat_completions(body: ChatRequest, request: Request, service: LoadedService) -> Response:
     service.check_name(body.model)
-    options = body.options(body.top_logprobs if body.logprobs or body.top_logprobs else None)
-    return await reply(request, body, service.name, await service.generate([body.conversation()], options), SHAPE)
+    generation = await service.generate([body.conversation()], body.chat_options())
+    return await reply(request, body, service.name, generation, SHAPE)
 
 
 def _whole(delta: Delta) -> Json:
-    return {"message": {"role": "assistant", "content": delta.text} | _texts(delta), "logprobs": _logprobs(delta)}
+    message = {"role": "assistant", "content": None if delta.calls else ""} | _said(
+        delta, list(map(_call, delta.calls))
+    )
+    return {"message": message, "logprobs": _logprobs(delta)}
 
 
 def _chunk(delta: Delta) -> Json:
-    return {"delta": _texts(delta), "logprobs": _logprobs(delta)}
+    calls = [{"index": piece.index} | _call(piece) for piece in delta.calls]
+    return {"delta": _said(delta, calls), "logprobs": _logprobs(delta)}
 
 
-def _texts(delta: Delta) -> Json:
-    return {key: text for key, text in (("content", delta.text), ("reasoning_content", delta.reasoning)) if text}
+def _said(delta: Delta, calls: list[Json]) -> Json:
+    fields = {"content": delta.text, "reasoning_content": delta.reasoning, "tool_calls": calls}
+    return {key: value for key, value in fields.items() if value}
+
+
+def _call(piece: Piece) -> Json:
+    if not piece.opens:
+        return {"function": {"arguments": piece.text}}
+    return {"id": new_id("call_"), "type": "function", "function": {"name": piece.name, "arguments": piece.text}}
 
 
 def _logprobs(delta: Delta) -> Json | None:
-    content = [_candidate(token.chosen) | {"top_logprobs": list(map(_candidate, token.top))} for token in delta.scored]
-    return {"content": content} if content else None
-
-
-def _candidate(candidate: Candidate) -> Json:
-    return {"token": token_text(candidate), "logprob": candidate.logprob, "bytes": list(candidate.spelling)}
+    return {"content": scored_tokens(delta)} if delta.scored else None
 
 
 SHAPE = Shape(

@@ -5,12 +5,14 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, StrictInt, ValidationError, ValidatorFunctionWrapHandler, field_validator
 
-from iron_serve.chat.conversation import Prompt
+from iron_serve.chat.conversation import Json, Prompt
 from iron_serve.chat.events import Candidate, Delta
 from iron_serve.errors import RequestError
-from iron_serve.server.openai.fields import FAIL_FAST, MOST_CHOICES, MOST_LOGPROBS, GenerationRequest
-from iron_serve.server.openai.replies import Json, Shape, reply, token_text
+from iron_serve.server.logprobs import token_text
+from iron_serve.server.openai.fields import MOST_CHOICES, GenerationRequest
+from iron_serve.server.openai.replies import Shape, reply
 from iron_serve.server.transport import LoadedService
+from iron_serve.server.wire import FAIL_FAST, MOST_LOGPROBS
 
 TokenIds = Annotated[list[StrictInt], FAIL_FAST]
 
@@ -18,6 +20,8 @@ router = APIRouter()
 
 
 class CompletionRequest(GenerationRequest):
+    not_offered = {**GenerationRequest.not_offered, "tools": ([],), "tool_choice": ("none", "auto")}
+
     prompt: str | TokenIds | Annotated[list[str | TokenIds], FAIL_FAST]
     logprobs: int | None = Field(None, ge=0, le=MOST_LOGPROBS)
 

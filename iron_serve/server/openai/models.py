@@ -4,8 +4,8 @@ import time
 
 from fastapi import APIRouter
 
+from iron_serve.chat.conversation import Json
 from iron_serve.chat.service import Service
-from iron_serve.server.openai.replies import Json
 from iron_serve.server.transport import LoadedService
 
 STARTED = int(time.time())

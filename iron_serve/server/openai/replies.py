@@ -1,21 +1,18 @@
 """The envelope that chat and plain completions share, whole or streamed."""
 
 import time
-import uuid
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
-from typing import Any
 
 from fastapi import Request, Response
 
-from iron_serve.chat.events import Candidate, Delta
+from iron_serve.chat.conversation import Json
+from iron_serve.chat.events import Delta
 from iron_serve.chat.generation import Generation
 from iron_serve.errors import RequestError
 from iron_serve.server import transport
-from iron_serve.server.openai.errors import error_body
+from iron_serve.server.errors import openai_error
 from iron_serve.server.openai.fields import GenerationRequest
-
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -35,19 +32,11 @@ async def reply(
 ) -> Response:
     transport.cancel_on_disconnect(request, generation)
     kind = shape.chunk_object if body.stream else shape.whole_object
-    head = {"id": f"{shape.id_prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
+    head = {"id": transport.new_id(f"{shape.id_prefix}-"), "object": kind, "created": int(time.time()), "model": model}
     if body.stream:
-        return transport.sse_response(_events(head, generation, shape, body.stream_options.include_usage))
+        return transport.stream_response(_events(head, generation, shape, body.stream_options.include_usage))
     choices = [_choice(delta, shape.whole(delta)) for delta in await generation.whole()]
     return transport.json_response(head | {"choices": choices, "usage": _usage(generation)})
-
-
-def token_text(candidate: Candidate) -> str:
-    """Part of a character is spelt as escapes, so that different tokens stay different."""
-    try:
-        return candidate.spelling.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in candidate.spelling)
 
 
 async def _events(head: Json, generation: Generation, shape: Shape, include_usage: bool) -> AsyncIterator[str]:
@@ -63,7 +52,7 @@ async def _events(head: Json, generation: Generation, shape: Shape, include_usag
                 else transport.SSE_COMMENT
             )
     except RequestError as error:
-        yield transport.sse(error_body(error))
+        yield transport.sse(openai_error(error))
         return
     if include_usage:
         yield transport.sse(head | {"choices": [], "usage": _usage(generation)})
@@ -76,4 +65,9 @@ def _choice(delta: Delta, content: Json) -> Json:
 
 def _usage(generation: Generation) -> Json:
     prompt, completion = generation.prompt_tokens, generation.completion_tokens
-    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
+    }

@@ -1,0 +1,125 @@
+"""The request of POST /v1/messages."""
+
+from typing import Annotated, Literal
+
+from pydantic import AliasChoices, AliasPath, Field
+
+from iron_serve.chat.conversation import Conversation, Json, Message, Options, Part, Tool, ToolCall, ToolChoice
+from iron_serve.server.wire import (
+    FAIL_FAST,
+    MOST_MESSAGES,
+    MOST_TOOLS,
+    TEXT_AS_PART,
+    THINKING_BUDGETS,
+    Effort,
+    SamplingFields,
+    Stops,
+    Thinking,
+    Wire,
+    log_skipped,
+    only,
+)
+
+CONTENT_TYPES = ("text",)
+BILLING_HEADER = "x-anthropic-billing-header:"  # Claude Code's changes with each request, which would defeat the cache
+
+
+class ContentBlock(Wire):
+    type: Annotated[str, only(*CONTENT_TYPES)]
+    text: str = ""
+
+    def neutral(self) -> Part:
+        return self.text
+
+
+Content = Annotated[list[ContentBlock], FAIL_FAST, TEXT_AS_PART]
+
+
+class Block(ContentBlock):
+    type: Annotated[str, only(*CONTENT_TYPES, "thinking", "redacted_thinking", "tool_use", "tool_result")]
+    thinking: str = ""
+    id: str = Field("", validation_alias=AliasChoices("tool_use_id", "id"))
+    name: str = ""
+    input: Json = {}
+    content: Content = []
+    is_error: bool = False
+
+    def result(self) -> Message:
+        parts = tuple(block.neutral() for block in self.content)
+        return Message("tool", ("Error:", *parts) if self.is_error else parts, tool_call_id=self.id)
+
+
+class Turn(Wire):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[list[Block], FAIL_FAST, TEXT_AS_PART]
+
+    def neutral(self) -> list[Message]:
+        results = [block.result() for block in self.content if block.type == "tool_result"]
+        parts = tuple(block.neutral() for block in self.content if block.type in CONTENT_TYPES)
+        calls = tuple(ToolCall(block.id, block.name, block.input) for block in self.content if block.type == "tool_use")
+        message = Message(self.role, parts, "".join(block.thinking for block in self.content), calls)
+        return results if results and not parts else [*results, message]
+
+
+class Offer(Wire):
+    type: str = "custom"
+    name: str = ""
+    description: str = ""
+    input_schema: Json = {}
+
+
+class Choice(Wire):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+    def neutral(self) -> ToolChoice:
+        if self.type == "tool":
+            return ToolChoice("required", (self.name,), parallel=False)
+        return ToolChoice("required" if self.type == "any" else self.type, None, not self.disable_parallel_tool_use)
+
+
+class Format(Wire):
+    type: Literal["json_schema"]
+    shape: Json = Field(validation_alias="schema")
+
+
+class MessagesRequest(SamplingFields):
+    not_offered = {"mcp_servers": ([],), "container": (), "chat_template": (), "chat_template_kwargs": ({},)}
+
+    model: str | None = None
+    messages: Annotated[list[Turn], FAIL_FAST] = Field(min_length=1, max_length=MOST_MESSAGES)
+    system: Content = []
+    tools: Annotated[list[Offer], FAIL_FAST] = Field([], max_length=MOST_TOOLS)
+    tool_choice: Choice = Choice()
+    thinking: Thinking = Thinking(type="disabled")
+    effort: Effort | None = Field(None, validation_alias=AliasPath("output_config", "effort"))
+    format: Format | None = Field(
+        None, validation_alias=AliasChoices(AliasPath("output_config", "format"), "output_format")
+    )
+    max_tokens: int | None = Field(None, ge=1)
+    stop_sequences: Stops = []
+    stream: bool = False
+
+    def conversation(self) -> Conversation:
+        log_skipped([tool.type for tool in self.tools if tool.type != "custom"])
+        tools = tuple(Tool(t.name, t.description, t.input_schema) for t in self.tools if t.type == "custom")
+        system = tuple(_without_billing(block.text) for block in self.system)
+        messages = [Message("system", system)] if any(system) else []
+        messages += [message for turn in self.messages for message in turn.neutral()]
+        return Conversation(messages, self.thinking.type != "disabled", tools=tools, continues=True)
+
+    def options(self) -> Options:
+        budget = self.thinking.budget_tokens
+        return Options(
+            self.sampling(),
+            max_tokens=self.max_tokens,
+            stop=tuple(self.stop_sequences),
+            tool_choice=self.tool_choice.neutral(),
+            schema=self.format.shape if self.format else None,
+            thinking_budget=THINKING_BUDGETS.get(self.effort) if budget is None else budget,
+        )
+
+
+def _without_billing(text: str) -> str:
+    return text.partition("\n")[2] if text.startswith(BILLING_HEADER) else text

@@ -1,0 +1,98 @@
+"""The requests of POST /api/chat and /api/generate."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field
+
+from iron_serve.chat.conversation import Conversation, Json, Message, Options, Prompt
+from iron_serve.server.openai.chat import PastCall
+from iron_serve.server.openai.fields import FunctionTool
+from iron_serve.server.wire import (
+    FAIL_FAST,
+    MOST_LOGPROBS,
+    MOST_MESSAGES,
+    MOST_TOOLS,
+    THINKING_BUDGETS,
+    Effort,
+    NotOffered,
+    SamplingFields,
+    Stops,
+    Wire,
+)
+
+
+class WithImages(Wire):
+    not_offered: ClassVar[NotOffered] = {"images": ([],)}
+
+
+class ModelOptions(SamplingFields):
+    not_offered = {"mirostat": (0,), "typical_p": (1,), "tfs_z": (1,)}
+
+    num_predict: int = Field(-1, ge=-2)  # below 1, no limit
+    stop: Stops = []
+
+
+def _switch_as_effort(value: Any) -> Any:
+    return ("high" if value else "none") if isinstance(value, bool) else value
+
+
+def _word_as_schema(value: Any) -> Any:
+    return {"type": "object"} if value == "json" else None if value == "" else value
+
+
+class OllamaRequest(Wire):
+    model: str | None = None
+    stream: bool = True
+    format: Annotated[Json | None, BeforeValidator(_word_as_schema)] = None
+    think: Annotated[Effort, BeforeValidator(_switch_as_effort)] = "none"
+    options: ModelOptions = ModelOptions()
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
+
+    def neutral_options(self) -> Options:
+        return Options(
+            self.options.sampling(),
+            max_tokens=self.options.num_predict if self.options.num_predict > 0 else None,
+            stop=tuple(self.options.stop),
+            top_logprobs=self.top_logprobs if self.logprobs or self.top_logprobs else None,
+            schema=self.format,
+            thinking_budget=THINKING_BUDGETS.get(self.think),
+        )
+
+
+class ChatMessage(WithImages):
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str = ""
+    thinking: str = ""
+    tool_calls: Annotated[list[PastCall], FAIL_FAST] = []
+    tool_call_id: str = ""
+    tool_name: str = ""
+
+    def neutral(self) -> Message:
+        calls = tuple(call.neutral() for call in self.tool_calls)
+        return Message(self.role, self.content, self.thinking, calls, self.tool_call_id, self.tool_name)
+
+
+class ChatRequest(OllamaRequest):
+    not_offered = {"template": ("",), "chat_template": (), "chat_template_kwargs": ({},)}
+
+    messages: Annotated[list[ChatMessage], FAIL_FAST] = Field([], max_length=MOST_MESSAGES)
+    tools: Annotated[list[FunctionTool], FAIL_FAST] = Field([], max_length=MOST_TOOLS)
+
+    def neutral(self) -> Prompt | None:
+        messages, tools = [message.neutral() for message in self.messages], tuple(t.neutral() for t in self.tools)
+        return Conversation(messages, self.think != "none", tools=tools, continues=True) if messages else None
+
+
+class GenerateRequest(OllamaRequest, WithImages):
+    not_offered = {**WithImages.not_offered, **ChatRequest.not_offered, "suffix": ("",), "context": ([],)}
+
+    prompt: str = ""
+    system: str = ""
+    raw: bool = False
+
+    def neutral(self) -> Prompt | None:
+        if self.raw or not self.prompt:
+            return self.prompt or None
+        system = [Message("system", self.system)] if self.system else []
+        return Conversation([*system, Message("user", self.prompt)], self.think != "none")
