@@ -6,10 +6,10 @@ import sys
 from importlib.metadata import version
 from types import ModuleType
 
-from iron_serve.cli import serve
+from iron_serve.cli import bench, convert, doctor, serve
 from iron_serve.errors import StartupError
 
-COMMANDS: dict[str, ModuleType] = {}
+COMMANDS: dict[str, ModuleType] = {"doctor": doctor, "convert": convert, "bench": bench}
 
 
 def main() -> None:

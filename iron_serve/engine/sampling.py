@@ -2,14 +2,18 @@
 
 import hashlib
 import secrets
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
+from itertools import accumulate
 
 import numpy as np
 
 GREEDY_BELOW = 1e-6  # dividing by less could overflow, and would choose the same
 COLUMNS = 1024
+SUM_ERROR = 1e-9  # more than a float64 running sum over any vocabulary can be off by
 
 
 @dataclass(frozen=True)
@@ -62,8 +66,9 @@ class Sampler:
     def choose(self, logits: np.ndarray) -> int:
         if not np.isfinite(logits.max()):
             raise FloatingPointError("the model produced logits that are not finite")
-        adjusted = self._adjusted(logits)
-        return int(adjusted.argmax()) if self._settings.temperature < GREEDY_BELOW else self._pick(adjusted)
+        s = self._settings
+        draw = Draw(0 if s.temperature < GREEDY_BELOW else s.temperature, s.top_k, self._uniform())
+        return sample(self._adjusted(logits), draw, s.top_p, s.min_p)
 
     def accept(self, token: int) -> None:
         self._seen.add(token)
@@ -88,20 +93,31 @@ class Sampler:
         logits[np.fromiter(s.logit_bias, np.int64)] += np.fromiter(s.logit_bias.values(), np.float32)
         return logits
 
-    def _pick(self, logits: np.ndarray) -> int:
-        s = self._settings
-        ids = largest(logits, s.top_k) if 0 < s.top_k < len(logits) else None
-        scaled = (logits if ids is None else logits[ids]) / np.float32(s.temperature)
-        weights = np.exp(scaled - scaled.max(), dtype=np.float64)
-        floor = max(s.min_p, _nucleus_floor(weights, s.top_p) if s.top_p < 1 else 0)
-        kept = np.flatnonzero(weights >= floor)
-        running = np.cumsum(weights[kept])
-        index = kept[np.searchsorted(running[:-1], self._uniform() / 2**53 * running[-1], side="right")]
-        return int(index if ids is None else ids[index])
-
     def _uniform(self) -> int:
         digest = hashlib.blake2b(f"{self._settings.seed} {self._choice} {self._position}".encode(), digest_size=8)
         return int.from_bytes(digest.digest(), "little") >> 11
+
+
+def sample(logits: np.ndarray, draw: Draw, top_p: float = 1, min_p: float = 0) -> int:
+    if not draw.temperature:
+        return int(logits.argmax())
+    ids = largest(logits, draw.top_k) if 0 < draw.top_k < len(logits) else None
+    scaled = (logits if ids is None else logits[ids]) / np.float32(draw.temperature)
+    weights = np.exp(scaled - scaled.max(), dtype=np.float64)
+    kept = np.flatnonzero(weights >= max(min_p, _nucleus_floor(weights, top_p) if top_p < 1 else 0))
+    index = kept[_first_past(weights[kept], draw.uniform)]
+    return int(index if ids is None else ids[index])
+
+
+def _first_past(weights: np.ndarray, uniform: int) -> int:
+    """Return where the running sum first passes `uniform / 2**53` of the total. The NPU's sums are exact."""
+    running = np.cumsum(weights)
+    target = uniform / 2**53 * running[-1]
+    early, late = np.searchsorted(running, [target * (1 - SUM_ERROR), target * (1 + SUM_ERROR)], side="right")
+    if early == late:
+        return int(early)
+    exact = list(accumulate(map(Fraction, weights.tolist())))
+    return bisect_right(exact, exact[-1] * Fraction(uniform, 2**53))
 
 
 def _nucleus_floor(weights: np.ndarray, top_p: float) -> float:

@@ -14,6 +14,7 @@ from ml_dtypes import bfloat16
 
 from iron_serve.kernels import attention, rows, twins
 from iron_serve.kernels.activations import GROUP, RECORD, SCALE, Activations
+from iron_serve.kernels.bfloats import narrow, widen
 from iron_serve.kernels.isa import ISAS, Isa
 from iron_serve.kernels.launch import Call
 from iron_serve.kernels.matmul import matmul
@@ -65,6 +66,7 @@ class Check:
             want = twins.prepare_heads(original, weight[:96], epsilon, turn)
             yield "prepare_heads", after(rows.prepare_heads(x.floats, weight[:96], epsilon, turn)), want
         yield "soft_cap", after(rows.soft_cap(x.floats, 30)), twins.soft_cap(original, 30)
+        yield from self.conversions()
 
     def attention(self) -> Comparisons:
         length, heads, size = 300, 2, 64
@@ -89,6 +91,11 @@ class Check:
                 want = twins.attend(queries[row, head], keys[:position, head], values[:position, head], window)
                 yield "attention", out.floats.reshape(queries.shape)[row, head], want
             yield from self.quantized("attention", out)
+
+    def conversions(self) -> Comparisons:
+        x, halves, back = self.normal(5, 96)[:, :64], np.ones((5, 128), bfloat16), self.normal(5, 160)
+        self.run(narrow(x, halves), widen(halves, back))
+        yield "bf16 conversion", back[:, :128], np.pad(x.astype(bfloat16).astype(np.float32), ((0, 0), (0, 64)))
 
     def quantized(self, name: str, x: Activations) -> Comparisons:
         records, (codes, scales) = x.records.reshape(len(x.records), -1, RECORD), twins.quantize(x.floats)

@@ -1,3 +1,3 @@
 """What a device does for the model graph."""
 
-DEVICES = ("auto", "cpu")
+DEVICES = ("auto", "cpu", "npu", "hybrid", "npu-sim")

@@ -35,6 +35,9 @@ class Device:
     def __init__(self, isa: Isa, threads: int) -> None:
         self.isa, self.pool = isa, Pool(threads)
 
+    def recording(self) -> "Operators":
+        return Operators(self)
+
     def run(self, recording: "Operators") -> None:
         self.pool.run(recording.program())
 

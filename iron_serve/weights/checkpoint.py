@@ -37,6 +37,16 @@ class Tensor:
     def vector(self) -> np.ndarray:
         return self.floats(self.raw_rows(0, 1))[0]
 
+    def lookup(self, ids: np.ndarray) -> np.ndarray:
+        size = self.row_bytes
+        raw = np.empty((len(ids), size), np.uint8)
+        with self.path.open("rb", buffering=0) as file:
+            for row, token in zip(raw, ids.tolist(), strict=True):
+                file.seek(self.offset + token * size)
+                if file.readinto(row.data) != size:
+                    raise OSError(f"{self.path} has been cut short")
+        return self.floats(raw)
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -53,12 +63,5 @@ class Table:
         self._tensor = tensor
 
     def lookup(self, ids: np.ndarray) -> np.ndarray:
-        tensor, size = self._tensor, self._tensor.row_bytes
         distinct, places = np.unique(ids, return_inverse=True)
-        raw = np.empty((len(distinct), size), np.uint8)
-        with tensor.path.open("rb", buffering=0) as file:
-            for row, token in zip(raw, distinct.tolist(), strict=True):
-                file.seek(tensor.offset + token * size)
-                if file.readinto(row.data) != size:
-                    raise OSError(f"{tensor.path} has been cut short")
-        return tensor.floats(raw)[places]
+        return self._tensor.lookup(distinct)[places]

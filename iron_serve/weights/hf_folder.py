@@ -48,18 +48,28 @@ _GEMMA4_NAMES = _LLAMA_NAMES | {
 
 
 def read_folder(folder: Path) -> Checkpoint:
-    config = _json(folder / "config.json")
+    config = read_config(folder)
     model = model_config(config)
     names = _GEMMA4_NAMES if model.family == "gemma4" else _LLAMA_NAMES
     shards = set(_json(folder / INDEX)["weight_map"].values()) if (folder / INDEX).exists() else {"model.safetensors"}
     tensors = {name: tensor for shard in sorted(shards) for name, tensor in _tensors(folder / shard, names).items()}
     if (config.get("text_config", {}) | config).get("tie_word_embeddings", model.family == "gemma4"):
         tensors["output"] = tensors["token_embd"]
+    return Checkpoint(model, *read_text_files(folder, config), tensors)
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    return _json(folder / "config.json")
+
+
+def read_text_files(folder: Path, config: dict[str, Any]) -> tuple[TextConfig, str]:
+    """Return the text settings and the tokenizer's JSON."""
     tokenizer_json = _text(folder / "tokenizer.json")
-    return Checkpoint(model, _text_config(folder, config, tokenizer_json), tokenizer_json, tensors)
+    return _text_config(folder, config, tokenizer_json), tokenizer_json
 
 
-def _tensors(path: Path, names: dict[str, str]) -> dict[str, Tensor]:
+def read_header(path: Path) -> tuple[dict[str, Any], int]:
+    """Return a safetensors file's entry for each tensor, and where the offsets in them count from."""
     with path.open("rb") as file:
         try:
             with safe_open(path, "numpy") as checked:
@@ -68,8 +78,12 @@ def _tensors(path: Path, names: dict[str, str]) -> dict[str, Tensor]:
             raise StartupError(f"{path} is truncated or damaged ({error}). Download it again") from error
         # The library does not tell where a tensor lies, and tables are read a row at a time.
         header, start = json.loads(file.read(int.from_bytes(file.read(8), "little"))), file.tell()
-    tensors = {}
-    for name in stored:
+    return {name: header[name] for name in stored}, start
+
+
+def _tensors(path: Path, names: dict[str, str]) -> dict[str, Tensor]:
+    (header, start), tensors = read_header(path), {}
+    for name in header:
         if (match := _NAME.fullmatch(name)) and match[2] in names:
             entry, prefix = header[name], f"blk.{match[1]}." if match[1] else ""
             if entry["dtype"] not in ("F32", "F16", "BF16"):

@@ -1,5 +1,6 @@
-"""A model's weights, ready for the CPU: converted on first use, then read from the cache."""
+"""A model's weights, ready for the CPU or the NPU: converted on first use, then read from the cache."""
 
+import logging
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,11 +13,14 @@ from iron_serve.errors import StartupError
 from iron_serve.home import cached_folder, code_version, fingerprint
 from iron_serve.kernels.launch import aligned
 from iron_serve.kernels.panels import LAYOUTS, Matrix
-from iron_serve.weights import hf_folder
+from iron_serve.weights import hf_folder, q4nx_folder
 from iron_serve.weights.checkpoint import Checkpoint, Table
 from iron_serve.weights.config import ModelConfig, TextConfig
 from iron_serve.weights.convert import CONTENTS, TOKENIZER, WEIGHTS, Contents, convert
 from iron_serve.weights.gguf_file import read_gguf
+from iron_serve.weights.q4nx import Q4NX
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,7 @@ class Weights:
     matrices: dict[str, Matrix]
     vectors: dict[str, np.ndarray]
     tables: dict[str, Table]
+    stamp: str = ""  # changes with the checkpoint's files, and with how they were converted
 
     def summary(self) -> str:
         sizes = Counter[str]()
@@ -35,35 +40,45 @@ class Weights:
         return ", ".join(f"{size / 1e6:.0f} MB of {name}" for name, size in sizes.most_common())
 
 
-def load_weights(source: Path, bits: int) -> Weights:
-    """`source` is a GGUF file or a Hugging Face folder. `bits` is for the tensors that cannot run as they are."""
-    source = source.absolute()
-    files = (
-        sorted(path for pattern in hf_folder.FILES for path in source.glob(pattern)) if source.is_dir() else [source]
-    )
+def load_weights(source: Path, bits: int, npu: bool = False) -> Weights:
+    """`source` is a GGUF file or a model's folder. `bits` is for the tensors that cannot run as they are."""
+    source, patterns = source.absolute(), (*hf_folder.FILES, q4nx_folder.WEIGHTS)
+    files = sorted(path for pattern in patterns for path in source.glob(pattern)) if source.is_dir() else [source]
     states = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files if path.exists()]
     stamp = fingerprint(states, code_version(Path(__file__).parent), code_version(Path(kernels.__file__).parent))
-    name = f"models/{fingerprint(str(source))}-{bits}bit"
-    folder = cached_folder(name, stamp, lambda draft: convert(_read(source), bits, draft))
+    name = f"models/{fingerprint(str(source))}-{bits}bit{'-npu' if npu else ''}"
+    folder = cached_folder(name, stamp, lambda draft: convert(read_checkpoint(source), bits, draft, npu))
 
     contents = Contents.model_validate_json((folder / CONTENTS).read_bytes())
-    data = aligned(((folder / WEIGHTS).stat().st_size,), np.uint8)
-    with (folder / WEIGHTS).open("rb") as file:
-        file.readinto(data.data)  # not mapped: numpy's own memory gets huge pages, worth 3% in decode
+    if contents.changes:
+        log.info("For the NPU, %s", "; ".join(contents.changes))
+    # The NPU copies its weights into buffers of its own, so these need not stay in memory.
+    data = np.asarray(np.memmap(folder / WEIGHTS, mode="r")) if npu else _in_memory(folder / WEIGHTS)
     matrices, vectors = {}, {}
     for name, entry in contents.entries.items():
         part = data[entry.start : entry.stop]
         if entry.layout:
-            layout, (outputs, inputs) = LAYOUTS[entry.layout], entry.shape
+            layout, (outputs, inputs) = (LAYOUTS | {Q4NX.name: Q4NX})[entry.layout], entry.shape
             matrices[name] = Matrix(layout, outputs, inputs, part.reshape(-1, layout.panel_bytes(inputs)))
         else:
             vectors[name] = part.view(np.float32)
     tables = {name: Table(tensor) for name, tensor in contents.tables.items()}
-    return Weights(contents.model, contents.text, folder / TOKENIZER, matrices, vectors, tables)
+    return Weights(
+        contents.model, contents.text, folder / TOKENIZER, matrices, vectors, tables, fingerprint(name, stamp)
+    )
 
 
-def _read(source: Path) -> Checkpoint:
+def _in_memory(path: Path) -> np.ndarray:
+    data = aligned((path.stat().st_size,), np.uint8)
+    with path.open("rb") as file:
+        file.readinto(data.data)  # not mapped: numpy's own memory gets huge pages, worth 3% in decode
+    return data
+
+
+def read_checkpoint(source: Path) -> Checkpoint:
     try:
+        if (source / q4nx_folder.WEIGHTS).is_file():
+            return q4nx_folder.read_folder(source)
         return hf_folder.read_folder(source) if source.is_dir() else read_gguf(source)
     except OSError as error:
         raise StartupError(f"cannot read {error.filename or source}: {error.strerror or error}") from error

@@ -57,3 +57,16 @@ def round_to(weights: np.ndarray, layout: Layout) -> Codes:
     scales = np.choose(np.argmin([error(c) for c in choices], axis=0)[:, None], choices) if choices[1:] else choices[0]
     codes = (steps_for(scales) + layout.zero).astype(np.uint8)
     return Codes(layout, codes.reshape(weights.shape), scales.reshape(len(weights), -1))
+
+
+def round_with_minimums(weights: np.ndarray) -> Codes:
+    """Round to 4 bits with bf16 scales and minimums. Each group takes the better of Q4_0's grid and its own range."""
+    groups, symmetric = weights.reshape(-1, Q4_1.group), round_to(weights, Q4_0).scales
+    assert symmetric is not None
+    least, step = groups.min(axis=1, keepdims=True), symmetric.reshape(-1, 1).astype(np.float32)
+    grids = np.array([(step, -Q4_0.zero * step), ((groups.max(axis=1, keepdims=True) - least) / 15, least)])
+    scales, minimums = grids.astype(bfloat16).astype(np.float32).swapaxes(0, 1)
+    codes = np.clip(np.rint((groups - minimums) / np.where(scales == 0, np.inf, scales)), 0, 15)
+    differences = codes * scales + minimums - groups
+    best = np.einsum("cij,cij->ci", differences, differences).argmin(axis=0), np.arange(len(groups))
+    return Codes(Q4_1, *(part[best].reshape(len(weights), -1) for part in (codes.astype(np.uint8), scales, minimums)))

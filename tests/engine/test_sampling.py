@@ -2,8 +2,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from ml_dtypes import bfloat16
 
-from iron_serve.engine.sampling import Sampler, Sampling, largest, logprobs
+from iron_serve.engine.sampling import Draw, Sampler, Sampling, largest, logprobs, sample
+from iron_serve.operators.npu.catalogue import Sample
+from iron_serve.operators.npu.packing import draw_row
+from iron_serve.operators.npu.sim.arithmetic import compute
 from tests.support.logits import log_softmax
 
 PROBABILITIES = np.array([0.05, 0.4, 0.1, 0.25, 0.2])
@@ -60,6 +64,37 @@ def test_largest_keeps_ties_in_index_order(size, count, levels, seed):
     values = np.float32(np.random.default_rng(seed).integers(0, levels, size))
     count = min(count, size)
     assert largest(values, count).tolist() == np.flatnonzero(values >= np.sort(values)[-count]).tolist()
+
+
+def on_the_npu(logits, draw):
+    row, token = draw_row(draw.temperature, draw.top_k, draw.uniform).view(np.uint8), np.zeros(4, np.uint8)
+    compute(Sample(len(logits)), logits.astype(bfloat16).view(np.uint8), row, token.copy(), token)
+    return token.view(np.int32)[0]
+
+
+@given(st.sampled_from([0, 0.01, 0.7, 2]), st.integers(1, 128), st.sampled_from([0, 0.5, 0.99]), st.integers(0, 999))
+def test_the_host_draws_as_the_sample_operator_does(temperature, top_k, masked, seed):
+    rng = np.random.default_rng(seed)
+    logits = np.float32(rng.normal(20, 2, 2048).astype(bfloat16))  # steps of 0.125, so with many ties
+    logits[1:][rng.random(2047) < masked] = -np.inf
+    sampler = Sampler(Sampling(temperature, top_k, seed=seed), 0, [])
+    assert sampler.choose(logits) == on_the_npu(logits, sampler.draw())
+
+
+@pytest.mark.parametrize(
+    ("logits", "uniform", "token"),
+    [
+        ([0, 0, 0], 2**53 // 3, 0),
+        ([0, 0, 0], 2**53 // 3 + 1, 1),
+        ([0, -50, 0], 2**52, 1),  # a weight that float64 cannot add to 1
+        ([-np.inf, 0, -np.inf], 0, 1),
+        ([-np.inf, 0, -np.inf], 2**53 - 1, 1),
+        ([0, 0, 0], 2**54 // 3, 1),
+    ],
+)
+def test_a_draw_at_a_boundary_is_exact(logits, uniform, token):
+    draw = Draw(1.0, 3, uniform)
+    assert sample(np.float32(logits), draw) == on_the_npu(np.float32(logits), draw) == token
 
 
 def test_logprobs():

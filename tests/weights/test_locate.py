@@ -1,13 +1,28 @@
+import shutil
+
 import pytest
 
 from iron_serve.errors import StartupError
+from iron_serve.home import home
+from iron_serve.weights import q4nx_folder
 from iron_serve.weights.locate import ALIASES, locate, names_of
+from tests.support import tiny
 from tests.support.gguf_files import write_gguf
 from tests.support.hub import mock_hub
 from tests.support.servers import command, refusal
 
 
-def test_the_default_alias_downloads_only_the_model_and_only_once(tmp_path):
+def test_an_alias_that_does_not_know_the_capital_of_france_is_not_served(tmp_path):
+    files = {"m.gguf": write_gguf(tmp_path / "m.gguf", "e2b").read_bytes()}
+    with mock_hub({ALIASES["gemma4:e4b"]: files}, tmp_path) as (environment, _):
+        environment |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "IRON_SERVE_HOME": str(tmp_path / "home")}
+        shutil.copytree(home() / "kernels", tmp_path / "home/kernels")
+        assert "capital of France" in refusal("--model", "gemma4:e4b", **environment)
+
+
+def test_the_default_alias_downloads_only_the_model_and_only_once(tmp_path, monkeypatch):
+    words = [word.replace("<0x7A>", "Paris") for word in tiny.vocabulary()]  # what these random weights answer
+    monkeypatch.setattr(tiny, "vocabulary", lambda: words)
     model = write_gguf(tmp_path / "m.gguf", "e2b").read_bytes()
     files = {"README.md": b"", "gemma-4-E2B-it-mmproj.gguf": b"towers", "gemma-4-E2B_q4_0-it.gguf": model}
     with mock_hub({"google/gemma-4-E2B-it-qat-q4_0-gguf": files}, tmp_path) as (environment, requests):
@@ -21,6 +36,22 @@ def test_the_default_alias_downloads_only_the_model_and_only_once(tmp_path):
         requests.clear()
         with command("--model", "gemma4:e2b", **environment):
             assert requests == []
+
+
+def test_with_an_npu_an_alias_is_fastflowlms_repository(tmp_path):
+    files = dict.fromkeys([*q4nx_folder.FILES, "vision_weight.q4nx", "layer.xclbin"], b"{}")
+    with mock_hub({"FastFlowLM/Gemma4-E4B-IT-NPU2": files}, tmp_path) as (environment, requests):
+        environment |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HOME": str(tmp_path)}
+        assert "model.q4nx is truncated" in refusal("--model", "gemma4:e4b", "--device", "npu-sim", **environment)
+    assert {request.rpartition("/")[2] for request in requests if "resolve" in request} == set(q4nx_folder.FILES)
+
+
+def test_a_folder_that_fastflowlm_downloaded_is_reused(tmp_path, monkeypatch):
+    (folder := tmp_path / "models/Gemma4-E2B-IT-NPU2").mkdir(parents=True)
+    for name in q4nx_folder.FILES:
+        (folder / name).touch()
+    monkeypatch.setenv("FLM_MODEL_PATH", str(tmp_path))
+    assert locate("gemma4", npu=True) == locate(str(folder)) == locate(str(folder / "model.q4nx")) == folder
 
 
 def test_a_safetensors_repository(tiny_folders, tmp_path):

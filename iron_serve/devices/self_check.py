@@ -1,0 +1,151 @@
+"""Checks that are made once before serving, so that a wrong driver, toolchain or file gives an error, not garbage."""
+
+import json
+import logging
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from ml_dtypes import bfloat16
+from tqdm import tqdm
+
+from iron_serve.chat.tokenizer import Tokenizer
+from iron_serve.engine import npu as npu_engine
+from iron_serve.engine.npu.pages import read_pages
+from iron_serve.engine.npu.runners import HybridModel, NpuModel
+from iron_serve.engine.runner import Runner, Span
+from iron_serve.engine.sampling import Draw, sample
+from iron_serve.errors import StartupError
+from iron_serve.home import cached_folder, code_version, fingerprint
+from iron_serve.kernels.attention import PAGE
+from iron_serve.operators.npu import packing
+from iron_serve.operators.npu.catalogue import MOST_TOP_K, DeviceError, Sample
+from iron_serve.operators.npu.golden.cases import DECODE_CASES, PREFILL_CASES, Arrays, Case, Errors
+from iron_serve.operators.npu.interface import Npu
+from iron_serve.weights.npu_geometry import GEOMETRIES, Geometry, geometry_of
+from iron_serve.weights.packed import Weights
+
+log = logging.getLogger(__name__)
+
+QUESTION = "<bos><|turn>user\nWhat is the capital of France? Answer in one word.<turn|>\n<|turn>model\n"
+ANSWER, ANSWER_TOKENS = b"paris", 16
+PROMPT_TOKENS = 40  # DecodeLayer's instructions change at every 16th position
+
+# The hardware rounds each layer 3-7% away from exact arithmetic, so two right ways of running a prompt may end far
+# apart. A wrong layout leaves them with nothing in common.
+LEAST_CORRELATION = 0.5
+
+
+def check_npu(npu: Npu, model: NpuModel | HybridModel, weights: Weights, versions: list[object], again: bool) -> None:
+    """Raise a DeviceError unless the NPU is right. A pass is remembered, with whether runlists may be used."""
+    decodes, config = isinstance(model, NpuModel), weights.config
+
+    def check() -> dict[str, bool]:
+        log.info("Checking the NPU; this happens once for each model, driver and toolchain")
+        check_operators(npu, geometry_of(config), config.vocabulary, decodes)
+        return {"runlists": _check_prompt(npu, model, weights)}
+
+    def remember(folder: Path) -> None:
+        (folder / "verdict.json").write_text(json.dumps(verdict or check()), encoding="utf-8")
+
+    verdict = check() if again else None
+    code = [code_version(Path(module.__file__ or "").parent) for module in (packing, npu_engine)]
+    folder = cached_folder(f"checks/npu-{fingerprint(weights.stamp, decodes)}", fingerprint(versions, code), remember)
+    npu.uses_runlists = json.loads((folder / "verdict.json").read_bytes())["runlists"]
+
+
+def check_operators(npu: Npu, geometry: Geometry, vocabulary: int, decodes: bool = True) -> int:
+    """Run the golden cases that bear on one model, and return how many there were."""
+    cases = PREFILL_CASES | DECODE_CASES | _sample_cases(vocabulary) if decodes else PREFILL_CASES
+    others = tuple(other.name.lower() for other in GEOMETRIES.values() if other != geometry)
+    names = [name for name in cases if not name.startswith(others)]
+    for name in tqdm(names, "Checking NPU operators", unit=" cases", delay=0.5):
+        for what, error, bound in cases[name]().run(npu):
+            if not error <= bound:
+                raise DeviceError(
+                    f"{npu.name} failed the case {name}: the error in {what} is {error:.3g}, over {bound:.3g}"
+                )
+    return len(names)
+
+
+def check_answer(model: Runner, weights: Weights, device: str, versions: list[object]) -> None:
+    """Random weights pass every numerical check. Only a trained model, rightly read, knows the capital of France."""
+
+    def ask(_: Path) -> None:
+        tokenizer = Tokenizer(weights.tokenizer, weights.text.controls)
+        reply = b"".join(map(tokenizer.spelling, _greedy(model, tokenizer.encode(QUESTION), weights.text.stop_ids)))
+        if ANSWER not in reply.lower():
+            raise StartupError(
+                f"on {device}, the model says that the capital of France is {reply.decode(errors='replace')[:80]!r}, "
+                "so it is not served. Its files may be damaged or in a newer format: try another with --model"
+            )
+
+    cached_folder(f"checks/answer-{fingerprint(weights.stamp, device)}", fingerprint(versions), ask)
+
+
+def _greedy(model: Runner, tokens: list[int], stop_ids: frozenset[int]) -> Iterator[int]:
+    span = Span(model.new_kv(), 0, tokens, 1)
+    for position in range(len(tokens), len(tokens) + ANSWER_TOKENS):
+        token = int(_logits(model, span).argmax())
+        if token in stop_ids:
+            return
+        yield token
+        span = Span(span.kv, position, [token], 1)
+
+
+def _sample_cases(vocabulary: int) -> dict[str, Callable[[], Case]]:
+    draws = [Draw(0, 1, 0), Draw(1.0, 64, 2**52), Draw(0.7, MOST_TOP_K, 2**53 - 2**40)]
+    return {f"sample_top_{draw.top_k}": partial(_sample_case, vocabulary, draw) for draw in draws}
+
+
+def _sample_case(vocabulary: int, draw: Draw) -> Case:
+    logits = np.random.default_rng(0).normal(0, 4, vocabulary).astype(bfloat16)
+
+    def errors(after: Arrays, hardware: bool) -> Errors:
+        yield "the token", float(after["token"].view(np.int32)[0] != sample(logits.astype(np.float32), draw)), 0
+
+    row = packing.draw_row(draw.temperature, draw.top_k, draw.uniform)
+    return Case(Sample(vocabulary), {"logits": logits, "draws": row}, errors)
+
+
+def _check_prompt(npu: Npu, model: NpuModel | HybridModel, weights: Weights) -> bool:
+    """Run a prompt as one chunk and by the decode path, which share no operator. Return whether runlists agree."""
+    question = Tokenizer(weights.tokenizer, weights.text.controls).encode(QUESTION)
+    tokens = np.resize(question, PROMPT_TOKENS).tolist()
+
+    def run(least_chunk: int, runlists: bool) -> dict[str, np.ndarray]:
+        usual, model.least_chunk, npu.uses_runlists = model.least_chunk, least_chunk, runlists
+        try:
+            return dict(_outcome(model, weights, tokens))
+        finally:
+            model.least_chunk = usual
+
+    chunked, stepped = run(1, runlists=False), run(PROMPT_TOKENS, runlists=False)
+    for what, values in chunked.items():
+        with np.errstate(all="ignore"):
+            correlation = np.corrcoef(values.ravel(), stepped[what].ravel())[0, 1]
+        if not correlation >= LEAST_CORRELATION:
+            raise DeviceError(f"the NPU's prefill and decode disagree on {what}: they correlate by {correlation:.2f}")
+    try:
+        return all(np.array_equal(values, stepped[what]) for what, values in run(PROMPT_TOKENS, runlists=True).items())
+    except DeviceError as error:
+        log.info("Runlists are not available: %s", error)
+        return False
+
+
+def _outcome(model: Runner, weights: Weights, tokens: list[int]) -> Iterator[tuple[str, np.ndarray]]:
+    span, config = Span(model.new_kv(), 0, tokens, 1), weights.config
+    logits = _logits(model, span).copy()
+    for kind, (attention, pages) in enumerate(zip(config.attentions, span.kv, strict=True)):
+        owners = config.kv_owners(kind)
+        cache = np.zeros((len(owners), 2, PAGE, attention.kv_heads, attention.head_size), bfloat16)
+        read_pages(pages, slice(None), 0, len(tokens), cache)
+        for layer, (keys, values) in zip(owners, cache[:, :, : len(tokens)].astype(np.float32), strict=True):
+            yield from ((f"layer {layer}'s keys", keys), (f"layer {layer}'s values", values))
+    yield "the logits", logits
+
+
+def _logits(model: Runner, span: Span) -> np.ndarray:
+    [logits] = model.forward([span])
+    return np.asarray(logits)

@@ -1,0 +1,61 @@
+"""What a step starts from, on any device: each row's embeddings, rotation and place in the cache."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from iron_serve.engine.buffers import Buffers
+from iron_serve.engine.runner import Span
+from iron_serve.weights.packed import Weights
+
+Row = tuple[Span, int]  # a span, and an offset into it
+
+
+def cover(spans: Sequence[Span], context: int, logit_rows: int) -> None:
+    """Check a step, and give its spans their pages."""
+    if any(span.start + len(span.tokens) > context for span in spans):
+        raise ValueError("a span passes the end of the context")
+    if sum(span.logit_rows for span in spans) > logit_rows:
+        raise ValueError("a step wants more logits than its buffer holds")
+    for span in spans:
+        for pages in span.kv:
+            pages.cover(span.start, span.start + len(span.tokens))
+
+
+class Inputs:
+    def __init__(self, weights: Weights) -> None:
+        self._config, self._tables = weights.config, weights.tables
+        self._frequencies = [np.array(attention.frequencies) for attention in weights.config.attentions]
+
+    def fill(self, buffers: Buffers, rows: Sequence[Row]) -> None:
+        count = len(rows)
+        buffers.positions[:count] = [span.start + offset for span, offset in rows]
+        for kind, rotations in enumerate(buffers.rotations):
+            buffers.page_tables[kind][:count] = [span.kv[kind].table.ctypes.data for span, _ in rows]
+            rotations[:count] = self.rotation(kind, buffers.positions[:count])
+        buffers.hidden.floats[:count] = buffers.embeddings.floats[:count] = self.embed(rows, buffers.per_layer)
+
+    def rotation(self, kind: int, positions: np.ndarray | int) -> np.ndarray:
+        """Return cosines, then sines, for each position."""
+        angles = np.outer(positions, self._frequencies[kind])
+        return np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
+
+    def embed(self, rows: Sequence[Row], per_layer: np.ndarray) -> np.ndarray:
+        """Return the embeddings, and fill the first rows of `per_layer` [layers, rows, width].
+
+        A soft token's embedding comes unscaled from its tower, and its per-layer input is that of token 0.
+        """
+        config, tables, count = self._config, self._tables, len(rows)
+        soft = {
+            row: span.soft[at] for row, (span, offset) in enumerate(rows) if (at := span.start + offset) in span.soft
+        }
+        tokens = np.array([0 if row in soft else span.tokens[offset] for row, (span, offset) in enumerate(rows)])
+        scale = math.sqrt(config.hidden) if config.family == "gemma4" else 1.0
+        embeddings = tables["token_embd"].lookup(tokens) * scale
+        for row, embedding in soft.items():
+            embeddings[row] = embedding
+        if width := config.per_layer_width:
+            slices = tables["per_layer_token_embd"].lookup(tokens).reshape(count, -1, width).transpose(1, 0, 2)
+            np.multiply(slices, math.sqrt(width), out=per_layer[:, :count])
+        return embeddings
