@@ -24,7 +24,7 @@ from iron_serve.chat.service import Service
 from iron_serve.chat.tokenizer import Tokenizer
 from iron_serve.engine.engine import Engine
 from iron_serve.weights.config import GEMMA4_TEXT, TextConfig
-from tests.support.scripted import ScriptedModel
+from tests.support.scripted import ScriptedModel, gemma_syntax
 from tests.support.servers import in_thread
 
 TASK = "What does note.txt say?"
@@ -82,8 +82,7 @@ def run(name: str, modules: Path, tokenizer: Tokenizer, text: TextConfig, home: 
         if "<|tool_response>" in prompt:
             reply = f"The note says {secret}." if secret in prompt else f"No luck: {prompt[-600:]!r}".replace("<", "(")
         elif "<|tool>" in prompt:
-            written = call.replace("NOTE", str(note)).replace("«", '<|"|>').replace("»", '<|"|>')
-            reply = f"<|channel>thought\nRead it.\n<channel|>Looking.<|tool_call>call:{written}<tool_call|>"
+            reply = gemma_syntax(f"[THINK]Read it.\n[END]Looking.[CALL {call.replace('NOTE', str(note))}[END CALL]")
         else:
             reply = "A title"
         return tokenizer.encode(("Done.\n<channel|>" if prompt.endswith("<|channel>thought\n") else "") + reply)

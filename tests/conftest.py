@@ -1,16 +1,23 @@
+import json
 import lzma
 import os
 import shutil
 from pathlib import Path
 
+import gguf
 import pytest
 from huggingface_hub import hf_hub_download
 from hypothesis import settings
 
+from iron_serve.chat.tokenizer import Tokenizer
 from iron_serve.kernels.startup import prepare_kernels
 from iron_serve.operators.cpu import Device
+from iron_serve.weights.config import GEMMA4_TEXT
+from iron_serve.weights.gguf_file import read_metadata
+from iron_serve.weights.gguf_text import text_config, tokenizer_json
 from iron_serve.weights.locate import locate
 from tests.support import tiny
+from tests.support.gguf_files import add_tokenizer, finish
 
 GEMMA4_FILES = "IRON_SERVE_TEST_GEMMA4"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -62,3 +69,17 @@ def gemma4_file(tmp_path_factory):
             pytest.skip(f"{GEMMA4_FILES} is not set, and the Hub did not give {name}: {type(error).__name__}")
 
     return find
+
+
+@pytest.fixture(scope="session")
+def gemma(gemma4_file, tmp_path_factory):
+    """Google's tokenizer and template, after a trip through a GGUF file."""
+    spec, folder = json.loads(gemma4_file("tokenizer.json").read_bytes()), tmp_path_factory.mktemp("gemma")
+    writer, vocabulary = gguf.GGUFWriter(folder / "v.gguf", "gemma4"), spec["model"]["vocab"]
+    template = gemma4_file("e2b/chat_template.jinja").read_text(encoding="utf-8")
+    controls = {token["content"] for token in spec["added_tokens"]}
+    add_tokenizer(writer, sorted(vocabulary, key=vocabulary.get), controls, spec["model"]["merges"], template)
+    metadata, _ = read_metadata(finish(writer, folder / "v.gguf"))
+    (folder / "tokenizer.json").write_text(tokenizer_json(metadata), encoding="utf-8")
+    text = text_config(metadata).model_copy(update=GEMMA4_TEXT)
+    return Tokenizer(folder / "tokenizer.json", text.controls), text

@@ -83,7 +83,7 @@ class ArgumentReader:
             out, self._comma = self._member(symbol), ""
             self._closers.append(_CLOSER_OF[symbol])
             return out
-        if symbol == "," and (in_list or self._between_members or _scalar(value or "")):
+        if symbol == "," and (in_list or value_is_next or self._between_members or _scalar(value or "")):
             return self._bare_member()
         if symbol in ("}", self._closers[-1]) and (value or "").count("{") <= (value or "").count("}"):
             return self._close() + (self.feed(symbol) if in_list and symbol == "}" else "")

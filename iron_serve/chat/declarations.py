@@ -36,6 +36,7 @@ def _shown(schema: ToolSchema, options: list[Json], above: tuple[int, ...]) -> J
         shown["nullable"] = True
     if lost:
         shown["description"] = f"{shown.get('description', '')} {_compact(lost)}".strip()
+        schema.spend(len(shown["description"]))  # JSON within JSON doubles its escapes at each level
     return shown
 
 

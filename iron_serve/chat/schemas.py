@@ -3,6 +3,7 @@
 Agents send schemas of every quality, so a keyword with a value of the wrong kind is passed over, not refused.
 """
 
+import json
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
@@ -11,7 +12,9 @@ from iron_serve.chat.conversation import Json
 from iron_serve.errors import RequestError
 
 DEEPEST_VALUE = 64
-STEPS_PER_VALUE = 20  # references and products of unions can describe far more than they spell
+# References and products of unions can describe far more than they spell. Work is counted in characters, and ends at
+# this multiple of the schema's size plus this allowance.
+MOST_GROWTH, ALLOWANCE = 16, 20_000
 TYPES: dict[str, tuple[type, ...]] = {
     "string": (str,),
     "integer": (int,),
@@ -31,6 +34,7 @@ _KINDS: dict[str, tuple[type, ...]] = {
     "properties": (dict,),
 }
 _STRUCTURE = ("$ref", "allOf", "anyOf", "oneOf", "const", "nullable", "type", "$defs", "definitions")
+_HOLDERS = ("properties", "items", "allOf", "anyOf", "oneOf", "$defs", "definitions")
 _IMPLIED_TYPES = {"properties": "object", "required": "object", "items": "array", "prefixItems": "array"}
 
 
@@ -50,10 +54,10 @@ def values_in(value: Any, what: str, param: str, depth: int = 0) -> Iterator[Any
 class ToolSchema:
     def __init__(self, root: Json) -> None:
         self.root = root
-        values = list(values_in(root, "A tool's schema", "tools"))
+        values = values_in(root, "A tool's schema", "tools")
         nodes = [_usable(value) for value in values if isinstance(value, dict)]
         self.keys = {key for node in nodes for key in (*node.get("properties", ()), *node.get("required", ()))}
-        self._steps = STEPS_PER_VALUE * len(values)
+        self._budget = MOST_GROWTH * len(json.dumps(root)) + ALLOWANCE
 
     def arguments(self) -> list[Json]:
         """The alternatives of the whole schema, which can only be objects."""
@@ -61,7 +65,7 @@ class ToolSchema:
 
     def alternatives(self, schema: Any, depth: int = 0) -> list[Json]:
         """Return schemas of at most one type, without references or unions at their top. None may fit."""
-        self._spend(1 + (len(schema) if isinstance(schema, dict) else 0))
+        self.spend(_weight(schema) if isinstance(schema, dict) else 1)
         if depth > DEEPEST_VALUE:
             raise TooExoticError
         if not isinstance(schema, dict):
@@ -72,15 +76,15 @@ class ToolSchema:
         options = _by_type(schema)
         for union in unions:
             others = [option for part in union for option in self.alternatives(part, depth + 1)]
-            self._spend(len(options) * len(others))
+            self.spend(len(others) * sum(map(_weight, options)) + len(options) * sum(map(_weight, others)))
             options = [both for one in options for other in others if (both := _both(one, other)) is not None]
         options = [_narrowed(option) for option in options]
         nullable = [{"type": "null"}] if schema.get("nullable") is True else []
         return [option for option in options if option.get("enum") != []] + nullable
 
-    def _spend(self, steps: int) -> None:
-        self._steps -= steps
-        if self._steps < 0:
+    def spend(self, characters: int) -> None:
+        self._budget -= characters
+        if self._budget < 0:
             raise TooExoticError
 
     def _target(self, reference: str) -> Any:
@@ -91,6 +95,12 @@ class ToolSchema:
             members = {str(index): item for index, item in enumerate(node)} if isinstance(node, list) else node
             node = members.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(members, dict) else None
         return node
+
+
+def _weight(schema: Json) -> int:
+    """The size of a schema without those that it holds, which are weighed when they are read."""
+    names = list(schema["properties"]) if isinstance(schema.get("properties"), dict) else []
+    return len(json.dumps([names, *(value for key, value in schema.items() if key not in _HOLDERS)])) + len(schema)
 
 
 def _usable(schema: Json) -> Json:

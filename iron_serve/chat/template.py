@@ -18,6 +18,8 @@ from iron_serve.chat.tokenizer import Tokenizer
 from iron_serve.errors import RequestError, StartupError
 from iron_serve.weights.config import TextConfig
 
+LONGEST_PROMPT = 2**24  # in characters; tokenising more would only delay the refusal
+
 # Google's template scans on to the last message after it has found what it wants, and searches the calls for a name
 # that each result already has. These make it linear, and change nothing that it writes.
 SHORTCUTS = {
@@ -67,6 +69,9 @@ class ChatTemplate:
             raise RequestError(
                 f"The model's chat template refuses these messages: {error}", param="messages"
             ) from error
+        if len(rendered) > LONGEST_PROMPT:
+            message = f"The prompt has {len(rendered)} characters, far beyond any maximum context length."
+            raise RequestError(message, code="context_length_exceeded", param="messages")
         return self._tokenizer.encode_escaped(rendered + (self._content(opening) if opening else ""))
 
     def _message(self, message: Message) -> Json:

@@ -5,6 +5,15 @@ import time
 
 import numpy as np
 
+SHORTHAND = {
+    "«": '<|"|>',
+    "»": '<|"|>',
+    "[CALL ": "<|tool_call>call:",
+    "[END CALL]": "<tool_call|>",
+    "[THINK]": "<|channel>thought\n",
+    "[END]": "<channel|>",
+}
+
 
 class ScriptedModel:
     """`script(n)` or `script[n]` is a reply's n-th token, or an exception to raise. After a list comes <eos>.
@@ -44,7 +53,7 @@ class ScriptedModel:
         token = script(index) if callable(script) else [*script, 1][min(index, len(script))]
         if isinstance(token, Exception):
             raise token
-        logits = np.full(self.vocabulary, -100.0)
+        logits = np.full(self.vocabulary, -100.0, np.float32)
         logits[token] = 0
         return logits
 
@@ -52,3 +61,10 @@ class ScriptedModel:
 def spelt(text):
     """Gemma's byte tokens for a text."""
     return [238 + byte for byte in text.encode()]
+
+
+def gemma_syntax(text):
+    """Spell out the tests' shorthand for Gemma's markers."""
+    for short, marker in SHORTHAND.items():
+        text = text.replace(short, marker)
+    return text

@@ -35,7 +35,7 @@ class Client:
 
 def events(response):
     assert response.headers["content-type"].startswith("text/event-stream")
-    payloads = [frame.removeprefix("data: ") for frame in response.text.split("\n\n") if frame.startswith("data: ")]
+    payloads = re.findall(r"^data: (.*)\n\n", response.text, re.MULTILINE)
     return [payload if payload == "[DONE]" else json.loads(payload) for payload in payloads]
 
 

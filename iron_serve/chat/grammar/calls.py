@@ -34,9 +34,8 @@ class ArgumentRules:
         self._prefix, self._schema = prefix, ToolSchema(parameters)
         self._names: dict[str, str] = {}
         self.rules: list[str] = []
-        self.start = self._define(
-            self._either(self._schema.arguments(), closed=bool(parameters.keys() & {"properties"}))
-        )
+        closed = not parameters or isinstance(parameters.get("properties"), dict)  # even if it lists none
+        self.start = self._define(self._either(self._schema.arguments(), closed))
 
     def _define(self, body: str, terminal: bool = False) -> str:
         name = f"{self._prefix}_{len(self.rules)}"
@@ -73,15 +72,9 @@ class ArgumentRules:
 
     def _string(self, option: Json) -> str:
         least, most, pattern = option.get("minLength", 0), option.get("maxLength", ""), option.get("pattern")
-        if most == 0:
-            return "quote quote"
-        limits = [f"/(?s:.){{{least},{most}}}/"] if least or most else []
+        limits = [f"/(?s:.){{{least},{most}}}/"] if least or most != "" else []
         limits += [f"/{regex_to_lark(_searching(pattern), 'dw')}/"] if pattern else []
-        if not limits:
-            return "string"
-        text = self._define(" & ".join([*limits, "TEXT"]), terminal=True)
-        # A lexeme cannot be empty. Only the empty string is matched here, so no pattern can take long.
-        return f"quote {text}{'' if least or (pattern and not re.search(pattern, '')) else '?'} quote"
+        return f"quote {self._define(' & '.join(limits), terminal=True)} quote" if limits else "string"
 
     def _array(self, option: Json) -> str:
         least, most = option.get("minItems", 0), option.get("maxItems")

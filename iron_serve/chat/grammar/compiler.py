@@ -102,5 +102,5 @@ class Compiler:
 def _rules(index: int, parameters: Json) -> ArgumentRules | None:
     try:
         return ArgumentRules(f"tool{index}", parameters)
-    except (TooExoticError, RecursionError, ValueError, OverflowError, re.error):
+    except (TooExoticError, RecursionError, ValueError, OverflowError):
         return None

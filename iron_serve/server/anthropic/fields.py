@@ -20,16 +20,17 @@ from iron_serve.server.wire import (
     only,
 )
 
-CONTENT_TYPES = ("text",)
+CONTENT_TYPES = ("text", "tool_reference")
 BILLING_HEADER = "x-anthropic-billing-header:"  # Claude Code's changes with each request, which would defeat the cache
 
 
 class ContentBlock(Wire):
     type: Annotated[str, only(*CONTENT_TYPES)]
     text: str = ""
+    tool_name: str = ""
 
     def neutral(self) -> Part:
-        return self.text
+        return f"The tool {self.tool_name} is now available." if self.type == "tool_reference" else self.text
 
 
 Content = Annotated[list[ContentBlock], FAIL_FAST, TEXT_AS_PART]

@@ -89,10 +89,14 @@ class ChatRequest(GenerationRequest):
         None, validation_alias=AliasChoices("reasoning_effort", AliasPath("reasoning", "effort"))
     )
     thinking: Annotated[Thinking | None, BeforeValidator(_switch_as_thinking)] = Field(
-        None, validation_alias=AliasChoices("thinking", "think")
+        None, validation_alias=AliasChoices("thinking", "think", "enable_thinking", AliasPath("reasoning", "enabled"))
     )
     thinking_budget: int | None = Field(
-        None, ge=0, validation_alias=AliasChoices("thinking_budget", "thinking_budget_tokens", "thinking_token_budget")
+        None,
+        ge=0,
+        validation_alias=AliasChoices(
+            "thinking_budget", "thinking_budget_tokens", AliasPath("reasoning", "max_tokens")
+        ),
     )
     chat_template_kwargs: TemplateOptions = TemplateOptions()
 
