@@ -21,7 +21,8 @@ def test_an_alias_that_does_not_know_the_capital_of_france_is_not_served(tmp_pat
 
 
 def test_the_default_alias_downloads_only_the_model_and_only_once(tmp_path, monkeypatch):
-    words = [word.replace("<0x7A>", "Paris") for word in tiny.vocabulary()]  # what these random weights answer
+    words = tiny.vocabulary()
+    words[360], words[499] = "Paris", words[360]  # 360 is what these random weights answer
     monkeypatch.setattr(tiny, "vocabulary", lambda: words)
     model = write_gguf(tmp_path / "m.gguf", "e2b").read_bytes()
     files = {"README.md": b"", "gemma-4-E2B-it-mmproj.gguf": b"towers", "gemma-4-E2B_q4_0-it.gguf": model}
