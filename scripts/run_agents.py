@@ -27,6 +27,7 @@ from iron_serve.weights.config import GEMMA4_TEXT, TextConfig
 from tests.support.scripted import ScriptedModel, gemma_syntax
 from tests.support.servers import in_thread
 
+CONTEXT = 65536
 TASK = "What does note.txt say?"
 Launch = tuple[list[str | Path], dict[str, str]]
 
@@ -34,7 +35,7 @@ Launch = tuple[list[str | Path], dict[str, str]]
 def codex(modules: Path, home: Path, url: str) -> Launch:
     (home / ".codex").mkdir()
     (home / ".codex/config.toml").write_text(
-        'model = "gemma4"\nmodel_provider = "iron"\nmodel_context_window = 32768\n'
+        f'model = "gemma4"\nmodel_provider = "iron"\nmodel_context_window = {CONTEXT}\n'
         f'[model_providers.iron]\nname = "iron-serve"\nbase_url = "{url}/v1"\nwire_api = "responses"\n'
     )
     program = next(modules.glob("@openai/codex-linux-x64/vendor/*/*/codex"))
@@ -47,6 +48,7 @@ def claude(modules: Path, home: Path, url: str) -> Launch:
         "ANTHROPIC_AUTH_TOKEN": "dummy",
         "ANTHROPIC_MODEL": "gemma4",
         "ANTHROPIC_DEFAULT_HAIKU_MODEL": "gemma4",
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(CONTEXT),
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
     }
     return [modules / "@anthropic-ai/claude-code-linux-x64/claude", "-p", TASK], settings
@@ -56,7 +58,7 @@ def opencode(modules: Path, home: Path, url: str) -> Launch:
     provider = {
         "npm": "@ai-sdk/openai-compatible",
         "options": {"baseURL": f"{url}/v1", "apiKey": "dummy"},
-        "models": {"gemma4": {"limit": {"context": 32768, "output": 8192}}},
+        "models": {"gemma4": {"limit": {"context": CONTEXT, "output": 8192}}},
     }
     (home / "work/opencode.json").write_text(json.dumps({"model": "iron/gemma4", "provider": {"iron": provider}}))
     return [modules / "opencode-linux-x64/bin/opencode", "run", TASK], {}
@@ -87,7 +89,7 @@ def run(name: str, modules: Path, tokenizer: Tokenizer, text: TextConfig, home: 
             reply = "A title"
         return tokenizer.encode(("Done.\n<channel|>" if prompt.endswith("<|channel>thought\n") else "") + reply)
 
-    model = ScriptedModel(262144, 32768)
+    model = ScriptedModel(262144, CONTEXT)
     model.respond = respond
     with in_thread(lambda: Service(["gemma4"], Engine(model, 10**6), tokenizer, text)) as server:
         words, settings = launch(modules, home, server.url)

@@ -4,6 +4,7 @@ import json
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
+from itertools import pairwise
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, TemplateSyntaxError
@@ -14,7 +15,7 @@ from iron_serve.chat.declarations import declaration
 from iron_serve.chat.history import arranged
 from iron_serve.chat.markers import CALL_END, CALL_START, QUOTE
 from iron_serve.chat.schemas import DEEPEST_VALUE
-from iron_serve.chat.tokenizer import Tokenizer
+from iron_serve.chat.tokenizer import NOTHING, Tokenizer
 from iron_serve.errors import RequestError, StartupError
 from iron_serve.weights.config import TextConfig
 
@@ -59,7 +60,7 @@ class ChatTemplate:
         tools = [self._escaped(declaration(tool), -DEEPEST_VALUE) for tool in conversation.tools if self.carries_tools]
         try:
             rendered = self._template.render(
-                messages=list(map(self._message, arranged(messages) if self._writes_calls else messages)),
+                messages=self._messages(messages),
                 tools=tools or None,
                 add_generation_prompt=True,
                 enable_thinking=conversation.thinking and not opening,
@@ -73,6 +74,16 @@ class ChatTemplate:
             message = f"The prompt has {len(rendered)} characters, far beyond any maximum context length."
             raise RequestError(message, code="context_length_exceeded", param="messages")
         return self._tokenizer.encode_escaped(rendered + (self._content(opening) if opening else ""))
+
+    def _messages(self, messages: list[Message]) -> list[Json]:
+        if not self._writes_calls:
+            return list(map(self._message, messages))
+        shown = list(map(self._message, arranged(messages)))
+        for said, following in pairwise(shown):
+            # Trimmed, the text before a call would differ from what the cache holds, and the call be computed again.
+            if said["role"] == "assistant" and said["content"].strip() and "tool_calls" in following:
+                said["content"] = NOTHING + said["content"] + NOTHING
+        return shown
 
     def _message(self, message: Message) -> Json:
         safe = self._escaped

@@ -12,6 +12,7 @@ from tokenizers import AddedToken, normalizers
 # a Unicode noncharacter, and the normaliser brings it back. Hiding whole spellings would miss those that a template
 # joins from two strings.
 ESCAPE = "\ufdd0"
+NOTHING = ESCAPE + "\uf8ff"  # the normaliser removes it; until then it shields white space from a template's trim
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
@@ -23,7 +24,9 @@ class Tokenizer:
         hidden = [*sorted({spelling[0] for spelling in controls}), ESCAPE]
         self._escapes = {ord(character): ESCAPE + chr(0xE000 + index) for index, character in enumerate(hidden)}
         restore = [normalizers.Replace(escaped, chr(code)) for code, escaped in self._escapes.items()]
-        editable.normalizer = normalizers.Sequence([*restore, *filter(None, [editable.normalizer])])
+        editable.normalizer = normalizers.Sequence(
+            [normalizers.Replace(NOTHING, ""), *restore, *filter(None, [editable.normalizer])]
+        )
         editable.add_special_tokens([AddedToken(spelling, normalized=False, special=True) for spelling in controls])
         editable.padding = editable.truncation = None
         self._compiled = editable.compile()

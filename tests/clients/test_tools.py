@@ -14,11 +14,16 @@ TEXT = {"type": "string"}
 WITH_TOOL_CHOICE = pytest.mark.parametrize("api", [Chat, Responses, Messages], indirect=True)
 
 
-def test_a_streamed_two_round_tool_loop(api, server):
+def test_a_streamed_two_round_tool_loop(api, server, gemma):
     """Each prompt is the last one, what the model wrote, and the results: all that a prefix cache could wish for."""
     messages, seen = [{"role": "user", "content": "Lights on."}], ""
     rounds = [
-        ("[THINK]Both.\n[END]On it.[CALL lamp{id:1}[END CALL][CALL lamp{id:2}[END CALL]", "Both.", "On it.", [1, 2]),
+        (
+            "[THINK]Both.\n[END]On it.\n\n[CALL lamp{id:1}[END CALL][CALL lamp{id:2}[END CALL]",
+            "Both.",
+            "On it.\n\n",
+            [1, 2],
+        ),
         ("Again.\n[END][CALL lamp{id:2}[END CALL]", "Again.", "", [2]),
         ("fine\n[END]It is on.", "fine", "It is on.", []),
     ]
@@ -28,7 +33,7 @@ def test_a_streamed_two_round_tool_loop(api, server):
         assert (reply.reasoning, reply.text, reply.calls) == (reasoning, text, [("lamp", {"id": i}) for i in ids])
         assert (reply.finish, len(set(reply.ids))) == ("tool_calls" if ids else "stop", len(ids))
         assert reply.tokens == (len(server.model.prompts[-1]), count + 1)
-        assert server.prompt() == (seen or server.prompt())
+        assert not seen or server.model.prompts[-1] == gemma[0].encode(seen)
         messages += reply.history + api.results(reply, [f"lit {i}" for i in ids])
         results = "".join(f"<|tool_response>response:lamp{{value:«lit {i}»}}<tool_response|>" for i in ids)
         seen = server.prompt() + gemma_syntax(f"{written}{results}[THINK]")
