@@ -89,6 +89,12 @@ def test_no_varied_schema_is_too_exotic(accepts):
         assert not accepts(schema, "[CALL f{undeclared:«x»}[END CALL]")
 
 
+def test_a_tool_with_a_thousand_optional_keys(accepts):
+    wide = {"properties": {f"p{i}": {"type": "integer"} for i in range(1000)}}
+    assert accepts(wide, "[CALL f{p5:1,p999:2}[END CALL]")
+    assert not accepts(wide, "[CALL f{p5:1,p999:true}[END CALL]")
+
+
 def test_tool_choice(accepts):
     call, other = "[CALL f{z:1}[END CALL]", "[CALL f2{}[END CALL]"
     replies = ["Hi.", call, call + other, other, "[THINK]Hm.[END]" + call, "[THINK]Hm." + call, "[THINK]Hm."]

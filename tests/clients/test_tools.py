@@ -3,7 +3,9 @@
 import json
 
 import pytest
+from llguidance import LLParserLimits
 
+from iron_serve.chat.grammar import compiler
 from tests.clients.protocols import Chat, Messages, Ollama, Responses
 from tests.support.scripted import gemma_syntax, spelt
 from tests.support.servers import events
@@ -185,3 +187,22 @@ def test_json_object_and_plain_completions(server):
 def test_what_cannot_be_done_is_named(api, server, question, words):
     response = api.post(**question)
     assert (response.status_code, words in api.message(response.json()), server.model.steps) == (400, True, [])
+
+
+@pytest.mark.parametrize("api", [Chat, Responses], indirect=True)
+def test_allowed_tools_narrow_the_calls_but_not_the_prompt(api, server):
+    tools = {"first": {}, "second": {}}
+    allowed = {"mode": "required", "tools": api.request("hi", tools={"second": {}})["tools"]}
+    choice = {"type": "allowed_tools"} | (allowed if isinstance(api, Responses) else {"allowed_tools": allowed})
+    server.write("[CALL first{}[END CALL]")
+    reply = api.send(api.request("hi", tools=tools) | {"tool_choice": choice}, stream=False)
+    assert ({name for name, _ in reply.calls}, "declaration:first" in server.prompt()) == ({"second"}, True)
+
+
+def test_a_grammar_that_fails_midway_never_passes_for_a_reply(server, monkeypatch):
+    monkeypatch.setattr(compiler, "LIMITS", LLParserLimits(max_items_in_row=60))
+    wide = {"type": "object", "properties": {f"p{i}": TEXT for i in range(200)}}
+    server.write('{"inner": {"p1": "a"}}')
+    response = Chat(server).post(schema={"type": "object", "properties": {"inner": wide}, "required": ["inner"]})
+    assert (response.status_code, "to the end" in response.json()["error"]["message"]) == (400, True)
+    assert server.model.steps

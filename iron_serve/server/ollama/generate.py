@@ -65,7 +65,7 @@ async def _lines(generation: Generation, line: Spelling) -> AsyncIterator[Json]:
                 call = [] if piece.opens else call
                 call.append(piece)
                 pieces += merged(call) if piece.closes else ()
-            if pieces or delta.scored:
+            if delta.pieces or delta.scored:  # an empty line shows life during a long call
                 yield line(replace(delta, pieces=tuple(pieces)))
             if delta.finish:
                 yield line(Delta(0)) | _ending(delta, generation)

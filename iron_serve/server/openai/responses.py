@@ -85,8 +85,7 @@ class _Writer:
         stream, field = STREAMS[self._item["type"]]
         custom = self._item["type"] == "custom_tool_call"
         if isinstance(step, Grown):
-            if not custom:
-                yield self._about(f"{stream}.delta", delta=step.piece.text)
+            yield self._about(f"{stream}.delta", delta="" if custom else step.piece.text)  # if only to show life
             return
         text = step.whole.text
         if custom:  # its input is known only once the arguments around it are
