@@ -40,6 +40,7 @@ class Placement:
     model: Runner
     cpu: Device
     description: str  # of the device, and why it was chosen
+    source: Path  # the file or folder that the weights came from
     npu: NpuDevice | None = None
 
     @property
@@ -98,7 +99,7 @@ class _Placer:
         self._on_weights(weights)
         model = Model(weights, self._cpu, max(context, LEAST_CONTEXT))
         self._try_out(model, weights, "the CPU", [])
-        return Placement(weights, model, self._cpu, self._cpu_description + why)
+        return Placement(weights, model, self._cpu, self._cpu_description + why, self._source)
 
     def _on_npu(self, source: Path, npu: Npu) -> Placement:
         hybrid, bits = self._settings.device == "hybrid", self._settings.bits
@@ -121,7 +122,7 @@ class _Placer:
         notes = [f"{npu.name} for prompts, and {self._cpu_description}" if hybrid else npu.name]
         notes += [] if resident else ["memory is short, so each chunk of a prompt dequantises the weights again"]
         notes += [] if npu.uses_runlists else ["layers are sent one by one, since runlists failed the self-check"]
-        return Placement(weights, model, self._cpu, "; ".join(notes), device)
+        return Placement(weights, model, self._cpu, "; ".join(notes), source, device)
 
     def _context(self, weights: Weights) -> int:
         wanted, limit = self._settings.context, weights.config.context

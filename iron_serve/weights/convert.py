@@ -49,7 +49,7 @@ def convert(checkpoint: Checkpoint, bits: int, folder: Path, npu: bool = False) 
             layout = None if len(tensor.shape) == 1 else _npu_layout(name) if npu else _layout(name, tensor, bits)
             file.write(bytes(-file.tell() % 64))
             start = file.tell()
-            for part in _panels(name, tensor, layout) if layout else [_finite(name, tensor.vector())]:
+            for part in packed_parts(name, tensor, layout) if layout else [finite(name, tensor.vector())]:
                 file.write(part.data)
             entries[name] = Entry(
                 start=start, stop=file.tell(), shape=tensor.shape, layout=layout.name if layout else None
@@ -114,20 +114,20 @@ def _npu_layout(name: str) -> Layout:
     return BF16 if is_dense(name) else Q4NX
 
 
-def _panels(name: str, tensor: Tensor, layout: Layout) -> Iterator[np.ndarray]:
+def packed_parts(name: str, tensor: Tensor, layout: Layout) -> Iterator[np.ndarray]:
     outputs, inputs = tensor.shape
     unit = tensor.interleaved_head or PANEL
     step = max(1, WEIGHTS_AT_ONCE // inputs // unit) * unit
     for start in range(0, outputs, step):
         count = min(step, outputs - start)
         if layout is Q4NX and isinstance(tensor, BlockTensor):
-            _finite(name, headers(bands := tensor.bands(start, count)))
+            finite(name, headers(bands := tensor.bands(start, count)))
             yield bands
             continue
         codes = _codes(tensor, tensor.raw_rows(start, count), layout)
         for floats in (codes.codes if layout is BF16 else codes.scales, codes.minimums):
             if floats is not None:
-                _finite(name, floats)
+                finite(name, floats)
         yield pack_bands(codes) if layout is Q4NX else pack(codes).panels
 
 
@@ -138,7 +138,7 @@ def _codes(tensor: Tensor, raw: np.ndarray, layout: Layout) -> Codes:
     return round_with_minimums(tensor.floats(raw)) if layout is Q4NX else round_to(tensor.floats(raw), layout)
 
 
-def _finite(name: str, values: np.ndarray) -> np.ndarray:
+def finite(name: str, values: np.ndarray) -> np.ndarray:
     if not np.isfinite(values).all():
         raise StartupError(f"the tensor {name} holds values that are not finite: the checkpoint is damaged")
     return values

@@ -116,15 +116,15 @@ def _pieces(checkpoint: Checkpoint) -> Pieces:
     for name, tensor in tensors.items():
         stored = stored_name(name)
         if len(tensor.shape) == 1:
-            yield stored, convert._finite(name, tensor.vector()).astype(bfloat16)
+            yield stored, convert.finite(name, tensor.vector()).astype(bfloat16)
         elif is_dense(name):
-            bands = np.concatenate(list(convert._panels(name, tensor, BF16))).view(bfloat16)
+            bands = np.concatenate(list(convert.packed_parts(name, tensor, BF16))).view(bfloat16)
             parts = _dense_parts(name, model)
             yield from zip(parts, np.split(bands, len(parts)), strict=True)
             tiles = bands.reshape(len(bands) // 2, 2, -1, BLOCK_INPUTS, PANEL).transpose(0, 2, 1, 4, 3)
             yield f"{stored}_prefill", tiles
         else:
-            yield from ((stored, bands) for bands in convert._panels(name, tensor, Q4NX))
+            yield from ((stored, bands) for bands in convert.packed_parts(name, tensor, Q4NX))
 
 
 def _table(name: str, tensor: Tensor, factor: float) -> Pieces:
@@ -132,7 +132,7 @@ def _table(name: str, tensor: Tensor, factor: float) -> Pieces:
     step = max(1, convert.WEIGHTS_AT_ONCE // width)
     for start in range(0, rows, step):
         groups = tensor.lookup(np.arange(start, min(start + step, rows))).reshape(-1, 32)
-        scales = convert._finite(name, np.abs(groups).max(axis=1, keepdims=True) / 127)
+        scales = convert.finite(name, np.abs(groups).max(axis=1, keepdims=True) / 127)
         yield stored_name(name), np.rint(groups / np.where(scales == 0, 1, scales)).astype(np.int8)
         yield f"{stored_name(name)}.scale", scales * factor
 

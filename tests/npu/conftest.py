@@ -9,10 +9,11 @@ from tests.npu import models
 NPUS = [pytest.param("npu-sim"), pytest.param("npu", marks=pytest.mark.npu)]
 
 
-@pytest.fixture(scope="session", params=NPUS)
+@pytest.fixture(scope="module", params=NPUS)
 def npu(request):
     """`pytest -m npu` runs every test that takes this on the real thing."""
-    return Simulator() if request.param == "npu-sim" else Hardware()
+    yield (npu := Simulator() if request.param == "npu-sim" else Hardware())
+    npu.reset()  # all processes share 16 hardware contexts
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,6 @@
 """A server on the NPU against one on the CPU, by the log-probabilities that they report.
 
-IRON_SERVE_TEST_NPU_MODEL names a q4nx folder, such as a full-size one, to serve in place of the five-layer model.
+IRON_SERVE_TEST_NPU_MODEL chooses the model: e2b or e4b, five layers deep, or a q4nx folder with random weights.
 """
 
 import os
@@ -10,18 +10,23 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from iron_serve.loading import load_service
+from iron_serve.operators.npu.sim.device import Simulator
+from iron_serve.operators.npu.system import System
+from iron_serve.settings import Settings
 from iron_serve.weights.packed import read_checkpoint
 from tests.npu import models
-from tests.support.servers import command
+from tests.support.servers import command, in_thread
 
 LOGIT_SPREAD = 3  # of the random models; a log-probability's error is this times the logits' relative error
 TOKENS = np.random.default_rng(2).integers(500, models.VOCABULARY, 4096).tolist()
-DEVICES = ["npu-sim", *(pytest.param(device, marks=pytest.mark.npu) for device in ("npu", "hybrid"))]
+DEVICES = ["npu-sim", "hybrid-sim", *(pytest.param(device, marks=pytest.mark.npu) for device in ("npu", "hybrid"))]
 
 
 @pytest.fixture(scope="module")
 def model(model_file):
-    return Path(os.environ.get("IRON_SERVE_TEST_NPU_MODEL") or model_file("e2b"))
+    chosen = os.environ.get("IRON_SERVE_TEST_NPU_MODEL", "e2b")
+    return model_file(chosen) if chosen in models.WIDTHS else Path(chosen)
 
 
 @pytest.fixture(scope="module")
@@ -32,13 +37,18 @@ def cpu(model):
 
 @pytest.fixture(scope="module", params=DEVICES)
 def served(request, model):
-    with command("--model", model, "--device", request.param) as client:
-        assert "Running on the NPU" in client.log
-        client.http.timeout = 600
-        client.bound = LOGIT_SPREAD * models.tolerance(
-            len(read_checkpoint(model).model.layers), request.param != "npu-sim"
-        )
-        yield client
+    device, simulated = request.param.removesuffix("-sim"), request.param.endswith("-sim")
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "hybrid-sim":  # not a device that users have
+            patch.setattr("iron_serve.devices.Hardware", Simulator)
+            patch.setattr(System, "obstacle", lambda self: None)
+            server = in_thread(lambda: load_service(Settings(str(model), device=device)))
+        else:
+            server = command("--model", model, "--device", request.param)
+        with server as client:
+            client.http.timeout, layers = 600, len(read_checkpoint(model).model.layers)
+            client.bound = LOGIT_SPREAD * models.tolerance(layers, hardware=not simulated)
+            yield client
 
 
 def ask(client, prompt, new_tokens=1):

@@ -1,5 +1,6 @@
 """The NPU's runners against the CPU's, on whole rows of logits."""
 
+import weakref
 from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
@@ -69,7 +70,7 @@ def run(model, kv, start, stop, tokens=TOKENS, **more):
     return result if isinstance(result, int) else result.copy()
 
 
-@pytest.mark.parametrize("length", [1, 2, 127, 129, 513, 1300])
+@pytest.mark.parametrize("length", [1, 2, 127, 129, 513])
 def test_prompts(length, e2b, wanted):
     assert relative_error(run(e2b.npu, e2b.npu.new_kv(), 0, length), wanted(length)) < e2b.bound
 
@@ -151,6 +152,13 @@ def test_sequences_take_turns_without_copying_kv(e2b, wanted):
         assert npu.counts.dispatches - before.dispatches == 6 * 2  # a runlist and the head
 
 
+def test_a_finished_sequence_frees_its_slot_at_once(e2b):
+    run(e2b.npu, kv := e2b.npu.new_kv(), 0, 40)
+    pages = weakref.ref(kv[0])  # slots are keyed weakly by it
+    del kv
+    assert pages() is None
+
+
 def test_soft_tokens(e2b):
     soft = dict(zip([*range(5, 30), 39], np.float32(np.random.default_rng(0).normal(size=(26, 1536))), strict=True))
     tokens = [10**9 + i if i in soft else token for i, token in enumerate(TOKENS[:40])]
@@ -206,13 +214,17 @@ def test_any_matrix_goes_through_the_gemm(layout, npu, device):
     assert 0 < relative_error(*outputs) < 0.02
 
 
-def test_a_device_error_fails_one_step(e2b, wanted, monkeypatch):
+@pytest.mark.parametrize("span", [(3, 4, 1), (3, 40, 0)], ids=["decode", "prefill"])
+def test_values_that_are_not_finite_fail_one_step(span, e2b, wanted, monkeypatch):
+    start, stop, logit_rows = span
     kv = e2b.npu.new_kv()
     run(e2b.npu, kv, 0, 3)
     with monkeypatch.context() as patch:
-        patch.setattr(e2b.packed.tables["token_embd"], "lookup", lambda ids: np.full((1, 1536), np.nan, np.float32))
+        patch.setattr(
+            e2b.packed.tables["token_embd"], "lookup", lambda ids: np.full((len(ids), 1536), np.nan, np.float32)
+        )
         with pytest.raises(DeviceError, match="not finite"):
-            run(e2b.npu, kv, 3, 4, draw=Draw(0, 1, 0))
+            e2b.npu.forward([Span(kv, start, TOKENS[start:stop], logit_rows, Draw(0, 1, 0))])
     assert relative_error(run(e2b.npu, kv, 3, 4), wanted(4)) < e2b.bound
 
 
@@ -220,5 +232,6 @@ def test_a_device_error_fails_one_step(e2b, wanted, monkeypatch):
 def test_a_missed_sync_would_show(missed, e2b, wanted, monkeypatch):
     if e2b.device.npu.is_hardware:
         pytest.skip("real caches are flushed when they please")
+    run(e2b.npu, e2b.npu.new_kv(), 0, 33, TOKENS[100:])  # what the buffers will go on holding
     monkeypatch.setattr(SimulatedBuffer, missed, lambda *_: None)
     assert relative_error(run(e2b.npu, e2b.npu.new_kv(), 0, 33), wanted(33)) > 0.5

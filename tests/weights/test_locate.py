@@ -4,6 +4,7 @@ import pytest
 
 from iron_serve.errors import StartupError
 from iron_serve.home import home
+from iron_serve.operators.npu.system import System
 from iron_serve.weights import q4nx_folder
 from iron_serve.weights.locate import ALIASES, locate, names_of
 from tests.support import tiny
@@ -11,7 +12,10 @@ from tests.support.gguf_files import write_gguf
 from tests.support.hub import mock_hub
 from tests.support.servers import command, refusal
 
+without_an_npu = pytest.mark.skipif(System().has_npu, reason="an NPU changes what the aliases mean")
 
+
+@without_an_npu
 def test_an_alias_that_does_not_know_the_capital_of_france_is_not_served(tmp_path):
     files = {"m.gguf": write_gguf(tmp_path / "m.gguf", "e2b").read_bytes()}
     with mock_hub({ALIASES["gemma4:e4b"]: files}, tmp_path) as (environment, _):
@@ -20,6 +24,7 @@ def test_an_alias_that_does_not_know_the_capital_of_france_is_not_served(tmp_pat
         assert "capital of France" in refusal("--model", "gemma4:e4b", **environment)
 
 
+@without_an_npu
 def test_the_default_alias_downloads_only_the_model_and_only_once(tmp_path, monkeypatch):
     words = tiny.vocabulary()
     words[360], words[499] = "Paris", words[360]  # 360 is what these random weights answer
@@ -65,6 +70,7 @@ def test_a_safetensors_repository(tiny_folders, tmp_path):
     assert not any("pytorch" in request for request in requests)
 
 
+@without_an_npu
 @pytest.mark.parametrize("status", [401, 403, 404])
 def test_a_refusal_says_what_to_do(status, tmp_path):
     with mock_hub({ALIASES["gemma4:e4b"]: status}, tmp_path) as (environment, _):

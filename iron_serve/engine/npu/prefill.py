@@ -7,6 +7,7 @@ import numpy as np
 from iron_serve.engine.buffers import Buffers
 from iron_serve.engine.graph import record_step
 from iron_serve.engine.inputs import Inputs
+from iron_serve.engine.kv import PageList
 from iron_serve.engine.npu.dequantised import dequantisations, register_layers
 from iron_serve.engine.npu.layers import Layer
 from iron_serve.engine.npu.pages import read_pages
@@ -15,7 +16,7 @@ from iron_serve.kernels import bfloats
 from iron_serve.kernels.activations import Activations
 from iron_serve.kernels.attention import PagedKv
 from iron_serve.operators.npu import timings
-from iron_serve.operators.npu.catalogue import ATTENTION_ROWS, Operator, PrefillAttention
+from iron_serve.operators.npu.catalogue import ATTENTION_ROWS, DeviceError, Operator, PrefillAttention
 from iron_serve.operators.npu.interface import Buffer
 from iron_serve.operators.npu.recording import NpuDevice, NpuOperators, gemms_for, rounded_up
 from iron_serve.weights.npu_geometry import GLOBAL_HEAD, HEADS, WINDOW
@@ -65,6 +66,8 @@ class Prefill:
         ops = _PromptOperators(self._device, span, [a.head_size for a in self._weights.config.attentions])
         record_step(ops, self._weights, self._buffers, self._context, count, logit_rows=0)
         self._device.run(ops)
+        if not np.isfinite(self._buffers.hidden.floats[:count]).all():  # the prefix cache must not get such pages
+            raise DeviceError("the NPU produced values that are not finite")
 
 
 class _PromptOperators(NpuOperators):
@@ -86,22 +89,23 @@ class _PromptOperators(NpuOperators):
         o, q, cache = (self.device.staging(name, size) for name, size in sizes.items())
         real = slice(start - begin, stop - begin)
 
-        def send() -> None:
+        def send_queries() -> None:
             filled = q.array(end - begin, width)
             filled[: real.start] = filled[real.stop :] = 0
             q.to_device(0, sizes["q"])
-            self._send_cache(kv, cache, values["max_l"], base, oldest, stop)
 
         self._record(bfloats.narrow(queries, q.array(end - begin, width)[real]))
-        self._then(send)
+        self._then(send_queries)
+        self._then(_send_cache, self._pages[kv.head_size], kv, cache, values["max_l"], base, oldest, stop)
         self._then(self.device.npu.run, operator, o, q, cache, **values)
         self._then(o.to_host, 0, sizes["o"])
         self._record(bfloats.widen(o.array(end - begin, width)[real], out.floats))
 
-    def _send_cache(self, kv: PagedKv, buffer: Buffer, max_l: int, base: int, oldest: int, stop: int) -> None:
-        """Rows that are read but masked must be zero: neighbouring values share an exponent."""
-        cache, rows = buffer.array(1, 2, max_l, kv.heads, kv.head_size), rounded_up(stop - base, ATTENTION_ROWS)
-        cache[:, :, : oldest - base] = cache[:, :, stop - base : rows] = 0
-        read_pages(self._pages[kv.head_size], slice(kv.layer, kv.layer + 1), oldest, stop, cache, base)
-        for side in range(2):
-            buffer.to_device(side * cache.strides[1], rows * cache.strides[2])
+
+def _send_cache(pages: PageList, kv: PagedKv, buffer: Buffer, max_l: int, base: int, oldest: int, stop: int) -> None:
+    """Rows that are read but masked must be zero: neighbouring values share an exponent."""
+    cache, rows = buffer.array(1, 2, max_l, kv.heads, kv.head_size), rounded_up(stop - base, ATTENTION_ROWS)
+    cache[:, :, : oldest - base] = cache[:, :, stop - base : rows] = 0
+    read_pages(pages, slice(kv.layer, kv.layer + 1), oldest, stop, cache, base)
+    for side in range(2):
+        buffer.to_device(side * cache.strides[1], rows * cache.strides[2])
