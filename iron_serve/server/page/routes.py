@@ -12,9 +12,9 @@ from iron_serve.server.page.nodes import nodes
 from iron_serve.server.transport import LoadedService, json_response
 
 LONGEST_MARKDOWN = 2**16  # characters; the page shows a longer block as plain text
-FILES = {path.name: path for path in Path(__file__).with_name("static").iterdir()}
 # Not from mimetypes, which on Windows asks the registry and may call a script plain text.
 MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+FILES = {path.name: path for path in Path(__file__).with_name("static").iterdir() if path.suffix in MEDIA_TYPES}
 HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self' data:; "
