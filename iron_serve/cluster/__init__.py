@@ -1,0 +1,1 @@
+"""Replicas on Ray Serve, behind one address. Ray places, watches, restarts and chooses them."""
