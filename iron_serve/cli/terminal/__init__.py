@@ -1,0 +1,1 @@
+"""The terminal chat. Only `iron-serve chat` imports it, once it runs."""
