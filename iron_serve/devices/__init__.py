@@ -9,7 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from iron_serve.devices import self_check
+from iron_serve.devices.self_check import LEAST_CONTEXT, check_answer
+from iron_serve.devices.trial import Plan, pass_trial
 from iron_serve.engine.model import Model
 from iron_serve.engine.npu.dequantised import dequantised_bytes
 from iron_serve.engine.npu.layers import operators_of
@@ -30,7 +31,6 @@ from iron_serve.weights.packed import Weights, load_weights
 
 log = logging.getLogger(__name__)
 
-LEAST_CONTEXT = 128  # what the self-checks take; a shorter --context holds only after them
 WORKING_BYTES = 2 * 2**30  # for a chunk's activations and the KV, beside the weights
 
 
@@ -66,7 +66,7 @@ class _Placer:
         if obstacle is None:
             source = self._source  # a failed download is no reason to try another device
             try:
-                return self._on_npu(source, Simulator() if device == "npu-sim" else Hardware())
+                return self._on_npu(source)
             except DeviceError as error:
                 cause = f"{error}. `iron-serve doctor` checks the installation"
             except StartupError as error:
@@ -101,13 +101,16 @@ class _Placer:
         self._try_out(model, weights, "the CPU", [])
         return Placement(weights, model, self._cpu, self._cpu_description + why, self._source)
 
-    def _on_npu(self, source: Path, npu: Npu) -> Placement:
+    def _on_npu(self, source: Path) -> Placement:
         hybrid, bits = self._settings.device == "hybrid", self._settings.bits
         packed = load_weights(source, bits, npu=True)
         if (context := self._context(packed)) > MOST_POSITIONS:
             raise StartupError(f"--context is {context}, but the NPU's operators stop at {MOST_POSITIONS}")
         weights = load_weights(source, bits) if hybrid else packed
         self._on_weights(weights)
+        npu, versions = self._proven_npu(
+            Plan(source=source, bits=bits, hybrid=hybrid, threads=self._cpu.pool.threads), packed
+        )
         device, resident = NpuDevice(self._cpu, npu), self._fits_dequantised(packed)
         context = max(context, LEAST_CONTEXT)
         model = (
@@ -115,14 +118,21 @@ class _Placer:
             if hybrid
             else NpuModel(weights, device, context, resident)
         )
-        versions = self._system.versions() if npu.is_hardware else []
-        if npu.is_hardware:
-            self_check.check_npu(npu, model, weights, versions, self._recheck)
         self._try_out(model, weights, npu.name, versions)
         notes = [f"{npu.name} for prompts, and {self._cpu_description}" if hybrid else npu.name]
         notes += [] if resident else ["memory is short, so each chunk of a prompt dequantises the weights again"]
         notes += [] if npu.uses_runlists else ["layers are sent one by one, since runlists failed the self-check"]
         return Placement(weights, model, self._cpu, "; ".join(notes), source, device)
+
+    def _proven_npu(self, plan: Plan, packed: Weights) -> tuple[Npu, list[object]]:
+        """Return the NPU, and the versions of all that drives it."""
+        if self._settings.device == "npu-sim":
+            return Simulator(), []
+        versions = self._system.versions()
+        runlists = pass_trial(plan, packed.stamp, versions, self._recheck)
+        npu = Hardware()
+        npu.uses_runlists = runlists
+        return npu, versions
 
     def _context(self, weights: Weights) -> int:
         wanted, limit = self._settings.context, weights.config.context
@@ -139,5 +149,5 @@ class _Placer:
     def _try_out(self, model: Runner, weights: Weights, device: str, versions: list[object]) -> None:
         model.forward([Span(model.new_kv(), 0, [0], 1)])  # loads the kernels, so that the first request does not
         if self._settings.model.lower() in ALIASES:
-            self_check.check_answer(model, weights, device, versions)
-        model.context = self._context(weights)
+            check_answer(model, weights, device, versions)
+        model.context = self._context(weights)  # only now, since it may be too short for the check

@@ -1,6 +1,5 @@
 """Checks that are made once before serving, so that a wrong driver, toolchain or file gives an error, not garbage."""
 
-import json
 import logging
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,48 +10,30 @@ from ml_dtypes import bfloat16
 from tqdm import tqdm
 
 from iron_serve.chat.tokenizer import Tokenizer
-from iron_serve.engine import npu as npu_engine
 from iron_serve.engine.npu.pages import read_pages
 from iron_serve.engine.npu.runners import HybridModel, NpuModel
 from iron_serve.engine.runner import Runner, Span
 from iron_serve.engine.sampling import Draw, sample
 from iron_serve.errors import StartupError
-from iron_serve.home import cached_folder, code_version, fingerprint
+from iron_serve.home import cached_folder, fingerprint
 from iron_serve.kernels.attention import PAGE
 from iron_serve.operators.npu import packing
 from iron_serve.operators.npu.catalogue import MOST_TOP_K, DeviceError, Sample
 from iron_serve.operators.npu.golden.cases import DECODE_CASES, PREFILL_CASES, Arrays, Case, Errors
 from iron_serve.operators.npu.interface import Npu
-from iron_serve.weights.npu_geometry import GEOMETRIES, Geometry, geometry_of
+from iron_serve.weights.npu_geometry import GEOMETRIES, Geometry
 from iron_serve.weights.packed import Weights
 
 log = logging.getLogger(__name__)
 
 QUESTION = "<bos><|turn>user\nWhat is the capital of France? Answer in one word.<turn|>\n<|turn>model\n"
 ANSWER, ANSWER_TOKENS = b"paris", 16
+LEAST_CONTEXT = 128  # what these checks take
 PROMPT_TOKENS = 40  # DecodeLayer's instructions change at every 16th position
 
 # The hardware rounds each layer 3-7% away from exact arithmetic, so two right ways of running a prompt may end far
 # apart. A wrong layout leaves them with nothing in common.
 LEAST_CORRELATION = 0.5
-
-
-def check_npu(npu: Npu, model: NpuModel | HybridModel, weights: Weights, versions: list[object], again: bool) -> None:
-    """Raise a DeviceError unless the NPU is right. A pass is remembered, with whether runlists may be used."""
-    decodes, config = isinstance(model, NpuModel), weights.config
-
-    def check() -> dict[str, bool]:
-        log.info("Checking the NPU; this happens once for each model, driver and toolchain")
-        check_operators(npu, geometry_of(config), config.vocabulary, decodes)
-        return {"runlists": _check_prompt(npu, model, weights)}
-
-    def remember(folder: Path) -> None:
-        (folder / "verdict.json").write_text(json.dumps(verdict or check()), encoding="utf-8")
-
-    verdict = check() if again else None
-    code = [code_version(Path(module.__file__ or "").parent) for module in (packing, npu_engine)]
-    folder = cached_folder(f"checks/npu-{fingerprint(weights.stamp, decodes)}", fingerprint(versions, code), remember)
-    npu.uses_runlists = json.loads((folder / "verdict.json").read_bytes())["runlists"]
 
 
 def check_operators(npu: Npu, geometry: Geometry, vocabulary: int, decodes: bool = True) -> int:
@@ -109,8 +90,8 @@ def _sample_case(vocabulary: int, draw: Draw) -> Case:
     return Case(Sample(vocabulary), {"logits": logits, "draws": row}, errors)
 
 
-def _check_prompt(npu: Npu, model: NpuModel | HybridModel, weights: Weights) -> bool:
-    """Run a prompt as one chunk and by the decode path, which share no operator. Return whether runlists agree."""
+def check_prompt(npu: Npu, model: NpuModel | HybridModel, weights: Weights) -> Callable[[], bool]:
+    """Run a prompt as one chunk and by the decode path, which share no operator. Return a test of runlists."""
     question = Tokenizer(weights.tokenizer, weights.text.controls).encode(QUESTION)
     tokens = np.resize(question, PROMPT_TOKENS).tolist()
 
@@ -127,11 +108,16 @@ def _check_prompt(npu: Npu, model: NpuModel | HybridModel, weights: Weights) -> 
             correlation = np.corrcoef(values.ravel(), stepped[what].ravel())[0, 1]
         if not correlation >= LEAST_CORRELATION:
             raise DeviceError(f"the NPU's prefill and decode disagree on {what}: they correlate by {correlation:.2f}")
-    try:
-        return all(np.array_equal(values, stepped[what]) for what, values in run(PROMPT_TOKENS, runlists=True).items())
-    except DeviceError as error:
-        log.info("Runlists are not available: %s", error)
-        return False
+
+    def runlists_agree() -> bool:
+        try:
+            listed = run(PROMPT_TOKENS, runlists=True)
+        except DeviceError as error:
+            log.warning("Runlists do not work here: %s", error)
+            return False
+        return all(np.array_equal(values, stepped[what]) for what, values in listed.items())
+
+    return runlists_agree
 
 
 def _outcome(model: Runner, weights: Weights, tokens: list[int]) -> Iterator[tuple[str, np.ndarray]]:

@@ -1,6 +1,7 @@
 """An owner's first start, on a fake machine with stand-ins for AMD's libraries."""
 
 import logging
+import os
 import shutil
 import sys
 from dataclasses import replace
@@ -8,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from iron_serve.devices import doctor, place_model, self_check
+from iron_serve.devices import doctor, place_model, self_check, trial
 from iron_serve.engine.npu.runners import HybridModel, NpuModel
 from iron_serve.engine.runner import Span
 from iron_serve.errors import StartupError
@@ -22,11 +23,14 @@ from iron_serve.weights.npu_geometry import E2B, E4B
 from tests.npu import machine, models, standins
 from tests.support.servers import in_thread
 
+IN_SUBPROCESS = trial._in_subprocess
+
 
 @pytest.fixture
 def amd(tmp_path, monkeypatch):
     machine.build(tmp_path, monkeypatch)
     shutil.rmtree(home() / "checks", ignore_errors=True)
+    monkeypatch.setattr(trial, "_in_subprocess", trial.run_trial)  # which would not have the stand-ins
     return standins.install(monkeypatch)
 
 
@@ -59,7 +63,7 @@ def test_auto_checks_the_npu_once_for_each_firmware_and_takes_it(amd, settings, 
     assert (len(amd.compiled), amd.single_calls, amd.runlists) == (compiled, single_calls + 1, runlists + 1)
 
     place(settings)
-    assert caplog.text.count("Checking the NPU") == 1
+    assert caplog.text.count("checking it") == 1
     (tmp_path / machine.NPU / "fw_version").write_text("1.2.0.0")
     amd.tamper = lambda *_: None  # exact arithmetic is not what the hardware does
     with pytest.raises(StartupError, match=r"--device npu: the NPU failed the case e2b_swa: .* over 0\.03"):
@@ -94,6 +98,21 @@ def test_garbage_from_a_prompt_falls_back_in_one_line(amd, settings, quick, capl
     assert place(settings).description.startswith("the CPU")
     [warning] = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
     assert "prefill and decode disagree on layer 0's keys" in warning
+
+
+@pytest.mark.parametrize(
+    ("pyxrt", "cause"),
+    [
+        ("import os; os.kill(os.getpid(), 9)", "self-check crashed with status -9"),
+        ("raise ImportError('libxrt_coreutil.so.2')", "could not load its libraries (ImportError: libxrt_coreutil"),
+    ],
+)
+def test_a_broken_runtime_cannot_take_the_server_down(pyxrt, cause, amd, settings, tmp_path, monkeypatch, caplog):
+    (tmp_path / "site/pyxrt.py").write_text(pyxrt)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
+    monkeypatch.setattr(trial, "_in_subprocess", IN_SUBPROCESS)
+    assert place(settings).description.startswith("the CPU")
+    assert cause in caplog.text
 
 
 def test_a_timeout_fails_its_request_and_the_next_is_served(amd, settings, quick):

@@ -41,7 +41,9 @@ def served(request, model):
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "hybrid-sim":  # not a device that users have
             patch.setattr("iron_serve.devices.Hardware", Simulator)
+            patch.setattr("iron_serve.devices.pass_trial", lambda *_: True)
             patch.setattr(System, "obstacle", lambda self: None)
+            patch.setattr(System, "versions", lambda self: [])
             server = in_thread(lambda: load_service(Settings(str(model), device=device)))
         else:
             server = command("--model", model, "--device", request.param)
