@@ -23,10 +23,11 @@ def tolerance(layers, hardware=False):
 
     A product differs by 1.2%: bfp16 weights (1.0%), the CPU's int8 activations (0.55%) and bf16 (0.3%). Attention has
     four products, and multiplies the errors of two by the scores' spread of 2, which makes 3.8%; the MLP makes 2.4%.
-    Their updates are 0.5 and 0.25 of the hidden state, so a layer adds 2%, independently of the others. The bound is
-    half as much again. The hardware adds up to 7% a layer, by AMD's emulation of it.
+    Their updates are 0.5 and 0.25 of the hidden state, so a layer adds 2%, independently of the others. That is the
+    mean, and single positions reach 1.5 times it, so the bound is twice it. The hardware adds up to 7% a layer, by
+    AMD's emulation of it.
     """
-    return 1.5 * math.hypot(0.02, 0.07 * hardware) * math.sqrt(layers)
+    return 2 * math.hypot(0.02, 0.07 * hardware) * math.sqrt(layers)
 
 
 def config(size, sliding=SLIDING, shared=2):
