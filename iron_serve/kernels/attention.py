@@ -1,4 +1,4 @@
-"""Causal attention over paged bf16 keys and values.
+"""Attention over paged bf16 keys and values.
 
 A page covers 128 positions, fixed by absolute position. Each page gives a partial result with its own maximum, and
 partials merge in position order, so it makes no difference which thread computes one, or beside which other rows.
@@ -23,6 +23,7 @@ from iron_serve.kernels.tiles import (
     Bfloats,
     Bytes,
     Floats,
+    Function,
     Longs,
     fma,
     inlined,
@@ -40,6 +41,7 @@ TAIL = 16  # a head's partial is its weighted values, then its peak score, its t
 PEAK, WEIGHT = 0, 1
 MOST_SPLIT_ROWS = 8  # up to this many rows, threads share out the pages of each
 MOST_BLOCK_ROWS = 8  # rows that take turns on a page while it is in cache
+QUERY_BLOCK = 32  # rows that `attend_all` multiplies by a page at once: with it, their scores fill L1
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,7 @@ def attend(
 
 
 @cache
-def attend_kernel(isa: Isa) -> Kernel:
+def _page_attention(isa: Isa) -> Function:
     product = panel_product(isa, BF16)
 
     @inlined
@@ -128,6 +130,13 @@ def attend_kernel(isa: Isa) -> Kernel:
         for i in range(0, size, PANEL):
             panel = pointer(keys + (size + i) * PAGE + start * PANEL, np.uint8)
             product(partial + i, size + TAIL, weights, 4 * PAGE, group, panel, stop - start, 2 * PANEL * PAGE)
+
+    return attend_page
+
+
+@cache
+def attend_kernel(isa: Isa) -> Kernel:
+    attend_page = _page_attention(isa)
 
     def attend(
         first: int, last: int, scratch: Bytes, queries: Floats, rows: int, block: int,
@@ -169,10 +178,53 @@ def _finish(
         partial = partials + (unit // group * slots * group + unit % group) * stride
         for turn in range(1, _page_count(positions[unit // group // heads], window) if parts > 1 else 1):
             _merge(partial, partial + turn * group * stride, size)
-        inverse = 1.0 / load(partial + size + WEIGHT, 1)
-        for i in range(0, size, PANEL):
-            store(out + unit * size + i, load(partial + i, PANEL) * inverse)
+        _conclude(partial, size, out + unit * size)
         quantize_span(out, records, unit * size, (unit + 1) * size)
+
+
+def attend_all(isa: Isa, queries: np.ndarray, kv: PagedKv, length: int, out: np.ndarray) -> Call:
+    """out = softmax(queries . keys) values, unmasked: the rows are of one sequence, and see its `length` positions.
+
+    Each query head has a KV head of its own, so here it is a block of rows that shares a page.
+    """
+    units = kv.heads * -(-len(queries) // QUERY_BLOCK)
+    return _attend_all_kernel(isa).bind(units, queries, len(queries), *kv.arguments[1:], length, out)
+
+
+@cache
+def _attend_all_kernel(isa: Isa) -> Kernel:
+    attend_page = _page_attention(isa)
+
+    def attend_all(
+        first: int, last: int, scratch: Bytes, queries: Floats, rows: int,
+        tables: Longs, offset: int, heads: int, size: int, length: int, out: Floats,
+    ) -> None:  # fmt: skip
+        blocks, stride, scores = (rows + QUERY_BLOCK - 1) // QUERY_BLOCK, size + TAIL, pointer(scratch, np.float32)
+        mine = scores + QUERY_BLOCK * PAGE
+        kept = mine + QUERY_BLOCK * size
+        spare = kept + QUERY_BLOCK * stride
+        for unit in range(first, last):
+            head, top = unit // blocks, unit % blocks * QUERY_BLOCK
+            count, at = min(QUERY_BLOCK, rows - top), (top * heads + head) * size
+            for row in range(count):
+                for i in range(0, size, PANEL):
+                    store(mine + row * size + i, load(queries + at + row * heads * size + i, PANEL))
+            for page in range((length + PAGE - 1) // PAGE):
+                keys, stop = _keys(tables, top, page, offset, head, size), min(PAGE, length - page * PAGE)
+                attend_page(mine, keys, 0, stop, count, size, scores, spare if page else kept)
+                for row in range(count if page else 0):
+                    _merge(kept + row * stride, spare + row * stride, size)
+            for row in range(count):
+                _conclude(kept + row * stride, size, out + at + row * heads * size)
+
+    return Kernel(attend_all, isa.name)
+
+
+@inlined
+def _conclude(partial: Floats, size: int, out: Floats) -> None:
+    inverse = 1.0 / load(partial + size + WEIGHT, 1)
+    for i in range(0, size, PANEL):
+        store(out + i, load(partial + i, PANEL) * inverse)
 
 
 @inlined

@@ -1,19 +1,37 @@
 """Kernels that work along rows: norms, residuals, rotations and gates. Arrays are contiguous float32."""
 
 import math
+from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 
 from iron_serve.kernels.activations import Activations, quantize_span
 from iron_serve.kernels.launch import Call, Kernel
 from iron_serve.kernels.numerics import exp
-from iron_serve.kernels.tiles import Bytes, Floats, Tile, fma, inlined, load, row_sum, sqrt, store, zeros
+from iron_serve.kernels.tiles import (
+    Bytes,
+    Floats,
+    Tile,
+    fma,
+    inlined,
+    load,
+    maximum,
+    minimum,
+    row_sum,
+    sqrt,
+    store,
+    zeros,
+)
 
 LANES = 32
 SLICE = 512  # elements in a unit of elementwise work, so that threads share even one row
 
 # Both gates are x * sigmoid(x * (a + b * x^2)).
 GATES = {"gelu": (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)), "silu": (1.0, 0.0)}
+
+Bounds = tuple[float, float]  # the least and the most
+UNBOUNDED = (-math.inf, math.inf)
 
 
 def quantize(x: Activations) -> Call:
@@ -52,7 +70,7 @@ def _add(
     total: Floats, update: Floats, weight: Floats, normalized: int, epsilon: float, factor: float, width: int,
 ) -> None:  # fmt: skip
     for start in range(first * width, last * width, width):
-        inverse = _inverse_rms(update + start, width, epsilon)
+        inverse = inverse_rms(update + start, width, epsilon)
         for i in range(0, width, LANES):
             term = load(update + start + i, LANES)
             if normalized:
@@ -98,8 +116,47 @@ def _gate(
     for unit in range(first, last):
         start, stop = unit * SLICE, min((unit + 1) * SLICE, size)
         for i in range(start, stop, LANES):
-            x = load(gates + i, LANES)
-            store(gates + i, x / (1.0 + exp(x * fma(x * x, -b, -a))) * load(values + i, LANES))
+            store(gates + i, _activate(load(gates + i, LANES), a, b) * load(values + i, LANES))
+        quantize_span(gates, records, start, stop)
+
+
+def clip(x: np.ndarray, bounds: Bounds, out: Activations | np.ndarray) -> Call:
+    """out = x held within bounds. A plain array gets no int8 form."""
+    floats, records = (out.floats, out.records) if isinstance(out, Activations) else (out, None)
+    return _clip.bind(-(-x.size // SLICE), x, *bounds, floats, records, records is not None, x.size)
+
+
+@Kernel
+def _clip(
+    first: int, last: int, _: Bytes,
+    x: Floats, least: float, most: float, out: Floats, records: Bytes, quantized: int, size: int,
+) -> None:  # fmt: skip
+    for unit in range(first, last):
+        start, stop = unit * SLICE, min((unit + 1) * SLICE, size)
+        for i in range(start, stop, LANES):
+            store(out + i, _within(load(x + i, LANES), least, most))
+        if quantized:
+            quantize_span(out, records, start, stop)
+
+
+def clipped_gate(x: Activations, values: np.ndarray | None, function: str, bounds: Sequence[Bounds]) -> Call:
+    """x = function(x) * values, or function(x) alone. The bounds are for x, the values and the result."""
+    options = (values, values is not None, *GATES[function], *chain(*bounds))
+    return _clipped_gate.bind(-(-x.floats.size // SLICE), x.floats, x.records, *options, x.floats.size)
+
+
+@Kernel
+def _clipped_gate(
+    first: int, last: int, _: Bytes, gates: Floats, records: Bytes, values: Floats, gated: int, a: float, b: float,
+    least_gate: float, most_gate: float, least_value: float, most_value: float, least: float, most: float, size: int,
+) -> None:  # fmt: skip
+    for unit in range(first, last):
+        start, stop = unit * SLICE, min((unit + 1) * SLICE, size)
+        for i in range(start, stop, LANES):
+            x = _activate(_within(load(gates + i, LANES), least_gate, most_gate), a, b)
+            if gated:
+                x = x * _within(load(values + i, LANES), least_value, most_value)
+            store(gates + i, _within(x, least, most))
         quantize_span(gates, records, start, stop)
 
 
@@ -111,13 +168,27 @@ def soft_cap(x: np.ndarray, cap: float) -> Call:
 @Kernel
 def _soft_cap(first: int, last: int, _: Bytes, x: Floats, cap: float, slope: float, size: int) -> None:
     for i in range(first * SLICE, min(last * SLICE, size), LANES):
-        z = load(x + i, LANES)
-        # The last term keeps a NaN, which exp's clamp would pass off as a number.
-        store(x + i, (1.0 - 2.0 / (1.0 + exp(z * slope))) * cap + (z - z))
+        store(x + i, capped(load(x + i, LANES), cap, slope))
 
 
 @inlined
-def _inverse_rms(x: Floats, width: int, epsilon: float) -> Tile:
+def capped(x: Tile, cap: float, slope: float) -> Tile:
+    """`slope` is 2 / cap. The last term keeps a NaN, which exp's clamp would pass off as a number."""
+    return (1.0 - 2.0 / (1.0 + exp(x * slope))) * cap + (x - x)
+
+
+@inlined
+def _activate(x: Tile, a: float, b: float) -> Tile:
+    return x / (1.0 + exp(x * fma(x * x, -b, -a)))
+
+
+@inlined
+def _within(x: Tile, least: float, most: float) -> Tile:
+    return minimum(maximum(x, least), most)
+
+
+@inlined
+def inverse_rms(x: Floats, width: int, epsilon: float) -> Tile:
     squares = zeros(1, LANES)
     for i in range(0, width, LANES):
         squares = fma(load(x + i, LANES), load(x + i, LANES), squares)
@@ -126,6 +197,6 @@ def _inverse_rms(x: Floats, width: int, epsilon: float) -> Tile:
 
 @inlined
 def _scale_row(x: Floats, weight: Floats, width: int, normalized: int, epsilon: float, out: Floats) -> None:
-    inverse = _inverse_rms(x, width, epsilon) if normalized else zeros(1, 1) + 1.0
+    inverse = inverse_rms(x, width, epsilon) if normalized else zeros(1, 1) + 1.0
     for i in range(0, width, LANES):
         store(out + i, load(x + i, LANES) * inverse * load(weight + i, LANES))
