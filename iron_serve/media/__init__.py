@@ -1,0 +1,1 @@
+"""Images and audio: from a request's files to the soft tokens that stand for them in a prompt."""
