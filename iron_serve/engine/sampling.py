@@ -51,7 +51,8 @@ class Sampler:
 
     def __init__(self, settings: Sampling, choice: int, prompt: Sequence[int]) -> None:
         self._settings, self._choice, self._position = settings, choice, len(prompt)
-        self._seen = set(prompt) if settings.repetition_penalty != 1 else set()
+        # A negative id stands for part of an image or a recording.
+        self._seen = {token for token in prompt if token >= 0} if settings.repetition_penalty != 1 else set()
         self._generated = Counter[int]()
 
     def draw(self) -> Draw | None:

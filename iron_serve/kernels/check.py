@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from ml_dtypes import bfloat16
 
-from iron_serve.kernels import attention, rows, twins
+from iron_serve.kernels import attention, rows, tower_check, twins
 from iron_serve.kernels.activations import GROUP, RECORD, SCALE, Activations
 from iron_serve.kernels.bfloats import narrow, widen
 from iron_serve.kernels.isa import ISAS, Isa
@@ -30,7 +30,7 @@ class Check:
         self.isa, self.rng, self.pool = isa, np.random.default_rng(seed), Pool(threads)
 
     def mismatches(self) -> list[str]:
-        everything = (*self.products(), *self.row_kernels(), *self.attention())
+        everything = (*self.products(), *self.row_kernels(), *self.attention(), *tower_check.compare(self))
         return sorted({name for name, got, want in everything if not np.array_equal(got, want)})
 
     def products(self) -> Comparisons:

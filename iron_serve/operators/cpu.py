@@ -1,14 +1,14 @@
 """The CPU's operators. They record kernel calls; `Device.run` then does the whole recording in one native call."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 import psutil
 
-from iron_serve.kernels import attention, rows
+from iron_serve.kernels import attention, conformer, rows
 from iron_serve.kernels.activations import Activations
 from iron_serve.kernels.attention import PagedKv
 from iron_serve.kernels.isa import Isa
@@ -94,6 +94,26 @@ class Operators:
 
     def soft_cap(self, logits: np.ndarray, cap: float) -> None:
         self._record(rows.soft_cap(logits, cap))
+
+    def clip(self, x: np.ndarray, bounds: rows.Bounds, out: Activations | np.ndarray) -> None:
+        self._record(rows.clip(x, bounds, out))
+
+    def clipped_gate(
+        self, x: Activations, values: np.ndarray | None, function: str, bounds: Sequence[rows.Bounds]
+    ) -> None:
+        self._record(rows.clipped_gate(x, values, function, bounds))
+
+    def attend_all(self, queries: np.ndarray, kv: PagedKv, length: int, out: np.ndarray) -> None:
+        self._record(attention.attend_all(self._device.isa, queries, kv, length, out))
+
+    def attend_nearby(self, qkv: Sequence[np.ndarray], relative: np.ndarray, cap: float, out: np.ndarray) -> None:
+        self._record(conformer.attend_nearby(qkv, relative, cap, out))
+
+    def convolve_gated(self, x: np.ndarray, taps: np.ndarray, out: np.ndarray) -> None:
+        self._record(conformer.convolve_gated(x, taps, out))
+
+    def downsample(self, x: np.ndarray, filters: Matrix, norm: np.ndarray, epsilon: float, out: np.ndarray) -> None:
+        self._record(conformer.downsample(self._device.isa, x, filters, norm, epsilon, out))
 
     def _record(self, call: Call) -> None:
         if not self._together:
