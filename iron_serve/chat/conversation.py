@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
+from iron_serve.media.attachment import Attachment
+
 Json = dict[str, Any]
-Part: TypeAlias = str  # the kinds of content; ChatTemplate._content renders each
+Part: TypeAlias = str | Attachment  # the kinds of content; ChatTemplate._content renders each
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,10 @@ class Message:
     @property
     def parts(self) -> tuple[Part, ...]:
         return tuple(filter(None, (self.content,) if isinstance(self.content, str) else self.content))
+
+    @property
+    def attachments(self) -> list[Attachment]:
+        return [part for part in self.parts if isinstance(part, Attachment)]
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,32 @@
 """Render a conversation through the checkpoint's own chat template, in a sandbox."""
 
 import json
+import re
+from bisect import bisect_left
+from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, TemplateSyntaxError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from iron_serve.chat.conversation import Conversation, Json, Message, ToolCall
+from iron_serve.chat.conversation import Conversation, Json, Message, Part, ToolCall
 from iron_serve.chat.declarations import declaration
 from iron_serve.chat.history import arranged
 from iron_serve.chat.markers import CALL_END, CALL_START, QUOTE
 from iron_serve.chat.schemas import DEEPEST_VALUE
 from iron_serve.chat.tokenizer import NOTHING, Tokenizer
 from iron_serve.errors import RequestError, StartupError
+from iron_serve.media.attachment import Attachment
+from iron_serve.media.prompt import MARKERS
 from iron_serve.weights.config import TextConfig
 
 LONGEST_PROMPT = 2**24  # in characters; tokenising more would only delay the refusal
+PLACEHOLDER = re.compile("|".join(f"(?P<{kind}>{re.escape(markers[0])})" for kind, markers in MARKERS.items()))
 
 # Google's template scans on to the last message after it has found what it wants, and searches the calls for a name
 # that each result already has. These make it linear, and change nothing that it writes.
@@ -51,8 +58,29 @@ class ChatTemplate:
                 f"the model's chat template is broken at line {error.lineno}: {error.message}"
             ) from error
 
+    def attachments(self, conversation: Conversation) -> list[Attachment]:
+        """Return the images and recordings, in the order of their placeholders in the prompt."""
+        messages = arranged(conversation.messages) if self._writes_calls else conversation.messages
+        return [file for message in messages for file in message.attachments]
+
     def encode(self, conversation: Conversation) -> list[int]:
         """Return the prompt's tokens. Only the template itself can write a control token."""
+        rendered, files = self._render(conversation), self.attachments(conversation)
+        if files and not _has_places(rendered, files):
+            raise self._first_dropped(conversation, files).refusal("has no place there in the model's chat template")
+        return self._tokenizer.encode_escaped(rendered)
+
+    def _first_dropped(self, conversation: Conversation, files: list[Attachment]) -> Attachment:
+        """Placeholders all look alike, so find the fewest files of which the template drops one."""
+
+        def drops_one(last: int) -> bool:
+            later = set(files[last + 1 :])
+            messages = [replace(m, content=tuple(p for p in m.parts if p not in later)) for m in conversation.messages]
+            return not _has_places(self._render(replace(conversation, messages=messages)), files[: last + 1])
+
+        return files[bisect_left(range(len(files) - 1), True, key=drops_one)]
+
+    def _render(self, conversation: Conversation) -> str:
         if self._template is None:
             raise RequestError("This model has no chat template. Use /v1/completions.", param="messages")
         opening = conversation.opening
@@ -73,7 +101,7 @@ class ChatTemplate:
         if len(rendered) > LONGEST_PROMPT:
             message = f"The prompt has {len(rendered)} characters, far beyond any maximum context length."
             raise RequestError(message, code="context_length_exceeded", param="messages")
-        return self._tokenizer.encode_escaped(rendered + (self._content(opening) if opening else ""))
+        return rendered + (self._text(opening.parts) if opening else "")
 
     def _messages(self, messages: list[Message]) -> list[Json]:
         if not self._writes_calls:
@@ -81,8 +109,9 @@ class ChatTemplate:
         shown = list(map(self._message, arranged(messages)))
         for said, following in pairwise(shown):
             # Trimmed, the text before a call would differ from what the cache holds, and the call be computed again.
-            if said["role"] == "assistant" and said["content"].strip() and "tool_calls" in following:
-                said["content"] = NOTHING + said["content"] + NOTHING
+            text = said["content"]
+            if said["role"] == "assistant" and isinstance(text, str) and text.strip() and "tool_calls" in following:
+                said["content"] = NOTHING + text + NOTHING
         return shown
 
     def _message(self, message: Message) -> Json:
@@ -105,8 +134,19 @@ class ChatTemplate:
             key: value for key, value in extras.items() if value
         }
 
-    def _content(self, message: Message) -> str:
-        return "\n".join(self._tokenizer.escape(part) for part in message.parts)
+    def _content(self, message: Message) -> str | list[Json]:
+        if not message.attachments:
+            return self._text(message.parts)
+        if message.role == "tool":  # the template runs a result's texts together, before its files
+            return [{"type": "text", "text": self._text(message.parts)}, *_slots(message.parts)]
+        content: list[Json] = []
+        for is_text, run in groupby(message.parts, lambda part: isinstance(part, str)):
+            parts = list(run)
+            content += [{"type": "text", "text": self._text(parts)}] if is_text else _slots(parts)
+        return content
+
+    def _text(self, parts: Iterable[Part]) -> str:
+        return "\n".join(self._tokenizer.escape(part) for part in parts if isinstance(part, str))
 
     def _escaped(self, value: Any, depth: int = 0) -> Any:
         if depth > DEEPEST_VALUE:
@@ -126,6 +166,14 @@ class _Number(float):
 
     def __str__(self) -> str:
         return self._spelling
+
+
+def _slots(parts: Iterable[Part]) -> list[Json]:
+    return [{"type": part.kind} for part in parts if isinstance(part, Attachment)]
+
+
+def _has_places(rendered: str, files: list[Attachment]) -> bool:
+    return [match.lastgroup for match in PLACEHOLDER.finditer(rendered)] == [file.kind for file in files]
 
 
 def _arguments(call: ToolCall) -> Json:

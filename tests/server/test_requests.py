@@ -116,7 +116,9 @@ def test_bad_fields_are_named(server):
         ({"stop": ["x"] * 65}, "stop"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "king", "content": ""}]}, "messages.0.role"),
-        ({"messages": image}, "messages.0.content.0.type"),
+        ({"messages": image}, "messages[0].content[0]"),
+        ({"messages": [{"role": "user", "content": [{"type": "file"}]}]}, "messages.0.content.0.type"),
+        ({"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "messages.0.content.0"),
         ({"min_tokens": 4}, "min_tokens"),
     ]:
         error = (response := server.chat(**fields)).json()["error"]

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import AliasChoices, AliasPath, Field
 
 from iron_serve.chat.conversation import Conversation, Json, Message, Options, Part, Tool, ToolCall, ToolChoice
+from iron_serve.media.attachment import Attachment
 from iron_serve.server.wire import (
     FAIL_FAST,
     MOST_MESSAGES,
@@ -18,18 +19,28 @@ from iron_serve.server.wire import (
     Wire,
     log_skipped,
     only,
+    placed,
 )
 
-CONTENT_TYPES = ("text", "tool_reference")
+CONTENT_TYPES = ("text", "image", "tool_reference")
 BILLING_HEADER = "x-anthropic-billing-header:"  # Claude Code's changes with each request, which would defeat the cache
+
+
+class Source(Wire):
+    not_offered = {"file_id": ()}
+
+    data: str = Field("", validation_alias=AliasChoices("data", "url"))
 
 
 class ContentBlock(Wire):
     type: Annotated[str, only(*CONTENT_TYPES)]
     text: str = ""
     tool_name: str = ""
+    source: Source = Source()
 
-    def neutral(self) -> Part:
+    def neutral(self, place: str) -> Part:
+        if self.type == "image":
+            return Attachment.from_text("image", self.source.data, place)
         return f"The tool {self.tool_name} is now available." if self.type == "tool_reference" else self.text
 
 
@@ -45,8 +56,8 @@ class Block(ContentBlock):
     content: Content = []
     is_error: bool = False
 
-    def result(self) -> Message:
-        parts = tuple(block.neutral() for block in self.content)
+    def result(self, place: str) -> Message:
+        parts = tuple(block.neutral(at) for block, at in placed(self.content, f"{place}.content"))
         return Message("tool", ("Error:", *parts) if self.is_error else parts, tool_call_id=self.id)
 
 
@@ -54,9 +65,10 @@ class Turn(Wire):
     role: Literal["user", "assistant", "system"]
     content: Annotated[list[Block], FAIL_FAST, TEXT_AS_PART]
 
-    def neutral(self) -> list[Message]:
-        results = [block.result() for block in self.content if block.type == "tool_result"]
-        parts = tuple(block.neutral() for block in self.content if block.type in CONTENT_TYPES)
+    def neutral(self, place: str) -> list[Message]:
+        blocks = list(placed(self.content, f"{place}.content"))
+        results = [block.result(at) for block, at in blocks if block.type == "tool_result"]
+        parts = tuple(block.neutral(at) for block, at in blocks if block.type in CONTENT_TYPES)
         calls = tuple(ToolCall(block.id, block.name, block.input) for block in self.content if block.type == "tool_use")
         message = Message(self.role, parts, "".join(block.thinking for block in self.content), calls)
         return results if results and not parts else [*results, message]
@@ -105,9 +117,9 @@ class MessagesRequest(SamplingFields):
     def conversation(self) -> Conversation:
         log_skipped([tool.type for tool in self.tools if tool.type != "custom"])
         tools = tuple(Tool(t.name, t.description, t.input_schema) for t in self.tools if t.type == "custom")
-        system = tuple(_without_billing(block.text) for block in self.system)
+        system = tuple(_without_billing(block.neutral(at)) for block, at in placed(self.system, "system"))
         messages = [Message("system", system)] if any(system) else []
-        messages += [message for turn in self.messages for message in turn.neutral()]
+        messages += [message for turn, at in placed(self.messages, "messages") for message in turn.neutral(at)]
         return Conversation(messages, self.thinking.type != "disabled", tools=tools, continues=True)
 
     def options(self) -> Options:
@@ -122,5 +134,5 @@ class MessagesRequest(SamplingFields):
         )
 
 
-def _without_billing(text: str) -> str:
-    return text.partition("\n")[2] if text.startswith(BILLING_HEADER) else text
+def _without_billing(part: Part) -> Part:
+    return part.partition("\n")[2] if isinstance(part, str) and part.startswith(BILLING_HEADER) else part

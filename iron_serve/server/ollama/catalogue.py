@@ -46,6 +46,7 @@ async def running(service: LoadedService) -> Json:
 async def show(body: ShowRequest, service: LoadedService) -> Json:
     service.check_name(body.model)
     able = {"completion": True, "tools": service.can_call_tools, "thinking": service.can_think}
+    able["vision"] = service.takes("image")
     family = _family(service)
     return {
         "capabilities": [name for name, has in able.items() if has],

@@ -1,10 +1,12 @@
 """The requests of POST /api/chat and /api/generate."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from iron_serve.chat.conversation import Conversation, Json, Message, Options, Prompt
+from iron_serve.chat.conversation import Conversation, Json, Message, Options, Part, Prompt
+from iron_serve.errors import RequestError
+from iron_serve.media.attachment import Attachment
 from iron_serve.server.openai.chat import PastCall
 from iron_serve.server.openai.fields import FunctionTool
 from iron_serve.server.wire import (
@@ -14,15 +16,18 @@ from iron_serve.server.wire import (
     MOST_TOOLS,
     THINKING_BUDGETS,
     Effort,
-    NotOffered,
     SamplingFields,
     Stops,
     Wire,
+    placed,
 )
 
 
 class WithImages(Wire):
-    not_offered: ClassVar[NotOffered] = {"images": ([],)}
+    images: Annotated[list[str], FAIL_FAST] = []
+
+    def parts(self, text: str, place: str) -> tuple[Part, ...]:
+        return *(Attachment.from_text("image", image, at) for image, at in placed(self.images, place)), text
 
 
 class ModelOptions(SamplingFields):
@@ -68,9 +73,10 @@ class ChatMessage(WithImages):
     tool_call_id: str = ""
     tool_name: str = ""
 
-    def neutral(self) -> Message:
+    def neutral(self, place: str) -> Message:
         calls = tuple(call.neutral() for call in self.tool_calls)
-        return Message(self.role, self.content, self.thinking, calls, self.tool_call_id, self.tool_name)
+        parts = self.parts(self.content, f"{place}.images")
+        return Message(self.role, parts, self.thinking, calls, self.tool_call_id, self.tool_name)
 
 
 class ChatRequest(OllamaRequest):
@@ -80,19 +86,22 @@ class ChatRequest(OllamaRequest):
     tools: Annotated[list[FunctionTool], FAIL_FAST] = Field([], max_length=MOST_TOOLS)
 
     def neutral(self) -> Prompt | None:
-        messages, tools = [message.neutral() for message in self.messages], tuple(t.neutral() for t in self.tools)
+        messages = [message.neutral(at) for message, at in placed(self.messages, "messages")]
+        tools = tuple(tool.neutral() for tool in self.tools)
         return Conversation(messages, self.think != "none", tools=tools, continues=True) if messages else None
 
 
 class GenerateRequest(OllamaRequest, WithImages):
-    not_offered = {**WithImages.not_offered, **ChatRequest.not_offered, "suffix": ("",), "context": ([],)}
+    not_offered = {**ChatRequest.not_offered, "suffix": ("",), "context": ([],)}
 
     prompt: str = ""
     system: str = ""
     raw: bool = False
 
     def neutral(self) -> Prompt | None:
-        if self.raw or not self.prompt:
+        if self.raw and self.images:
+            raise RequestError("images cannot go with raw, since the chat template places them.", param="images")
+        if self.raw or not (self.prompt or self.images):
             return self.prompt or None
         system = [Message("system", self.system)] if self.system else []
-        return Conversation([*system, Message("user", self.prompt)], self.think != "none")
+        return Conversation([*system, Message("user", self.parts(self.prompt, "images"))], self.think != "none")

@@ -6,10 +6,11 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import AliasChoices, AliasPath, BeforeValidator, ConfigDict, Field
 
-from iron_serve.chat.conversation import Conversation, Json, Message, Options, Part, ToolCall
+from iron_serve.chat.conversation import Conversation, Json, Message, Options, ToolCall
 from iron_serve.chat.events import Delta, Piece
 from iron_serve.server.logprobs import scored_tokens
 from iron_serve.server.openai.fields import Choice, ChoiceOrWord, FunctionTool, GenerationRequest
+from iron_serve.server.openai.parts import ContentPart
 from iron_serve.server.openai.replies import Shape, reply
 from iron_serve.server.transport import LoadedService, new_id
 from iron_serve.server.wire import (
@@ -22,18 +23,10 @@ from iron_serve.server.wire import (
     Effort,
     Thinking,
     Wire,
-    only,
+    placed,
 )
 
 router = APIRouter()
-
-
-class ContentPart(Wire):
-    type: Annotated[str, only("text", "refusal")]
-    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
-
-    def neutral(self) -> Part:
-        return self.text
 
 
 class CalledFunction(Wire):
@@ -59,9 +52,10 @@ class ChatMessage(Wire):
     tool_call_id: str = ""
     name: str = ""
 
-    def neutral(self) -> Message:
+    def neutral(self, place: str) -> Message:
         role = "system" if self.role == "developer" else self.role
-        parts, calls = tuple(part.neutral() for part in self.content), tuple(c.neutral() for c in self.tool_calls)
+        parts = tuple(part.neutral(at) for part, at in placed(self.content, f"{place}.content"))
+        calls = tuple(call.neutral() for call in self.tool_calls)
         return Message(
             role, parts, self.reasoning_content, calls, self.tool_call_id, self.name if role == "tool" else ""
         )
@@ -104,7 +98,7 @@ class ChatRequest(GenerationRequest):
         asked = self.chat_template_kwargs
         thinking = self.thinking.type != "disabled" if self.thinking else self.reasoning_effort not in (None, "none")
         return Conversation(
-            [message.neutral() for message in self.messages],
+            [message.neutral(at) for message, at in placed(self.messages, "messages")],
             thinking if asked.enable_thinking is None else asked.enable_thinking,
             asked.preserve_thinking,
             tuple(tool.neutral() for tool in self.tools),

@@ -7,8 +7,10 @@ from typing import Annotated, Literal
 
 from pydantic import AliasChoices, Field
 
-from iron_serve.chat.conversation import Conversation, Json, Message, Options, Part, Tool, ToolCall
+from iron_serve.chat.conversation import Conversation, Json, Message, Options, Tool, ToolCall
+from iron_serve.errors import RequestError
 from iron_serve.server.openai.fields import Choice, ChoiceOrWord, Format, Named, Reasoning
+from iron_serve.server.openai.parts import TEXTS, ContentPart
 from iron_serve.server.wire import (
     FAIL_FAST,
     MOST_MESSAGES,
@@ -20,20 +22,13 @@ from iron_serve.server.wire import (
     log_skipped,
     one_or_many,
     only,
+    placed,
 )
 
 # A custom tool takes free text, which Gemma can only give as an argument.
 CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 VERBOSITY = {"low": "Keep your answers brief.", "high": "Answer in full detail."}
 CALLS, RESULTS = ("function_call", "custom_tool_call"), ("function_call_output", "custom_tool_call_output")
-
-
-class ContentPart(Wire):
-    type: Annotated[str, only("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")]
-    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
-
-    def neutral(self) -> Part:
-        return self.text
 
 
 Content = Annotated[list[ContentPart], FAIL_FAST, TEXT_AS_PART]
@@ -48,13 +43,16 @@ class Item(Named):
     arguments: str = ""
     input: str = ""
 
-    def neutral(self) -> Message:
+    def neutral(self, place: str) -> Message:
         if self.type == "reasoning":
+            if any(part.type not in TEXTS for part in (*self.content, *self.summary)):
+                raise RequestError(f"{place} is reasoning, which can hold only text.", param=place)
             return Message("assistant", reasoning="\n".join(part.text for part in self.content or self.summary))
         if self.type in CALLS:
             arguments = self.arguments if self.type == "function_call" else {"input": self.input}
             return Message("assistant", tool_calls=(ToolCall(self.call_id, self.full_name, arguments),))
-        parts = tuple(part.neutral() for part in self.content)
+        field = "output" if self.type in RESULTS else "content"
+        parts = tuple(part.neutral(at) for part, at in placed(self.content, f"{place}.{field}"))
         if self.type in RESULTS:
             return Message("tool", parts, tool_call_id=self.call_id)
         return Message("system" if self.role == "developer" else self.role, parts)
@@ -122,7 +120,7 @@ class ResponsesRequest(SamplingFields):
 
     def conversation(self) -> Conversation:
         messages = [Message("system", text) for text in (self.instructions, VERBOSITY.get(self.text.verbosity)) if text]
-        for message in (item.neutral() for item in self.input):
+        for message in (item.neutral(at) for item, at in placed(self.input, "input")):
             last = messages[-1] if messages else None
             if last and last.role == message.role == "assistant" and not (last.parts or last.tool_calls):
                 messages[-1] = replace(message, reasoning=message.reasoning or last.reasoning)  # a thought and its deed
