@@ -16,6 +16,8 @@ from iron_serve.engine.kv import bytes_per_token
 from iron_serve.engine.prefix_cache import PrefixCache
 from iron_serve.engine.runner import DraftChecker
 from iron_serve.errors import StartupError
+from iron_serve.media.files import TowerFiles
+from iron_serve.media.towers import Towers
 from iron_serve.settings import Settings
 from iron_serve.weights.assistant import load_assistant
 from iron_serve.weights.locate import locate, names_of
@@ -33,7 +35,9 @@ def load_service(settings: Settings) -> Service:
             settings, lambda w: tokenizers.append(background.submit(Tokenizer, w.tokenizer, w.text.controls))
         )
     weights, names = placed.weights, [*names_of(settings.model), *settings.aliases]
-    service = Service(names, start_engine(placed, settings), tokenizers[-1].result(), weights.text)
+    files = TowerFiles(placed.source, weights.config.hidden) if weights.config.family == "gemma4" else None
+    towers = Towers(files, placed.device, settings.bits)
+    service = Service(names, start_engine(placed, settings), tokenizers[-1].result(), weights.text, towers)
     log.info("Loaded %s: %s; context %d", service.name, weights.summary(), service.context)
     log.info("Running on %s", placed.description)
     return service

@@ -10,7 +10,7 @@ from iron_serve.server import errors
 from iron_serve.server.anthropic import messages
 from iron_serve.server.guards import LOOPBACK_ORIGIN, Access, Guards
 from iron_serve.server.ollama import catalogue, generate
-from iron_serve.server.openai import chat, completions, models, responses
+from iron_serve.server.openai import chat, completions, models, responses, transcriptions
 from iron_serve.server.transport import LoadedService
 
 
@@ -18,7 +18,7 @@ def create_app(access: Access, service: Service | None = None) -> FastAPI:
     """Until `app.state.service` is set, every endpoint answers 503."""
     app = FastAPI(title="iron-serve", version=version("iron-serve"), docs_url=None, redoc_url=None)
     app.state.service = service
-    for protocol in (chat, completions, responses, models, messages, generate, catalogue):
+    for protocol in (chat, completions, responses, transcriptions, models, messages, generate, catalogue):
         app.include_router(protocol.router)
     errors.install(app)
 
