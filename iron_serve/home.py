@@ -17,7 +17,7 @@ from iron_serve.errors import StartupError
 
 log = logging.getLogger(__name__)
 
-MANIFEST = "manifest.json"
+MANIFEST, ORIGIN = "manifest.json", "origin.txt"
 
 
 def home() -> Path:
@@ -34,8 +34,11 @@ def code_version(package: Path) -> str:
     return fingerprint([path.read_bytes() for path in sorted(package.glob("*.py"))])
 
 
-def cached_folder(name: str, stamp: str, build: Callable[[Path], None]) -> Path:
-    """Return the folder `name`, first having `build` fill it unless it is intact and was built for `stamp`."""
+def cached_folder(name: str, stamp: str, build: Callable[[Path], None], origin: Path | str = "") -> Path:
+    """Return the folder `name`, first having `build` fill it unless it is intact and was built for `stamp`.
+
+    `origin` is the file or repository that `iron-serve list` shows it under.
+    """
     folder = home() / name
     draft = folder.with_name(f"{folder.name}.partial")
     try:
@@ -49,6 +52,8 @@ def cached_folder(name: str, stamp: str, build: Callable[[Path], None]) -> Path:
             shutil.rmtree(draft, ignore_errors=True)  # left by a process that was killed
             draft.mkdir()
             try:
+                if origin:
+                    (draft / ORIGIN).write_text(str(origin), encoding="utf-8", errors="replace")
                 build(draft)
                 (draft / MANIFEST).write_text(json.dumps(_manifest(draft, stamp)), encoding="utf-8")
                 draft.rename(folder)

@@ -4,23 +4,23 @@ import logging
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-import psutil
-
 from iron_serve.chat.service import Service
 from iron_serve.chat.tokenizer import Tokenizer
 from iron_serve.devices import Placement, place_model
+from iron_serve.devices.resident import Resident
 from iron_serve.engine.assistant import Assistant, AssistantGuesser
 from iron_serve.engine.drafting import Drafter, by_lookup
-from iron_serve.engine.engine import Engine
+from iron_serve.engine.engine import Engine, Idling
 from iron_serve.engine.kv import bytes_per_token
 from iron_serve.engine.prefix_cache import PrefixCache
-from iron_serve.engine.runner import DraftChecker
 from iron_serve.errors import StartupError
 from iron_serve.media.files import TowerFiles
 from iron_serve.media.towers import Towers
+from iron_serve.operators.cpu import Device
 from iron_serve.settings import Settings
 from iron_serve.weights.assistant import load_assistant
 from iron_serve.weights.locate import locate, names_of
+from iron_serve.weights.memory import SERVER_BYTES, total_memory
 
 log = logging.getLogger(__name__)
 
@@ -34,29 +34,45 @@ def load_service(settings: Settings) -> Service:
         placed = place_model(
             settings, lambda w: tokenizers.append(background.submit(Tokenizer, w.tokenizer, w.text.controls))
         )
-    weights, names = placed.weights, [*names_of(settings.model), *settings.aliases]
-    files = TowerFiles(placed.source, weights.config.hidden) if weights.config.family == "gemma4" else None
-    towers = Towers(files, placed.device, settings.bits)
-    service = Service(names, start_engine(placed, settings), tokenizers[-1].result(), weights.text, towers)
+    weights, config, model = placed.weights, placed.weights.config, Resident(placed, settings)
+    files = TowerFiles(placed.source, config.hidden) if config.family == "gemma4" else None
+    towers, cache_bytes = Towers(files, placed.device, settings.bits), _cache_bytes(settings)
+    engine = Engine(
+        model,
+        kv_tokens=int(KV_SHARE_OF_MEMORY * total_memory()) // bytes_per_token(config),
+        cache=PrefixCache(cache_bytes) if cache_bytes else None,
+        drafter=_drafter(placed, model, settings),
+        idling=_idling(settings.idle_unload, model, towers, placed.cpu) if settings.idle_unload else None,
+        device=placed.description,
+    )
+    names = [*names_of(settings.model), *settings.aliases]
+    service = Service(names, engine, tokenizers[-1].result(), weights.text, towers)
     log.info("Loaded %s: %s; context %d", service.name, weights.summary(), service.context)
     log.info("Running on %s", placed.description)
+    needed = (weights.nbytes + SERVER_BYTES) / 2**30
+    log.info("Memory: about %.1f GiB, and up to %.1f GiB for the prefix cache", needed, cache_bytes / 2**30)
     return service
 
 
-def start_engine(placed: Placement, settings: Settings) -> Engine:
-    memory, cache_bytes = psutil.virtual_memory().total, settings.cache_size
-    if cache_bytes is None:
-        cache_bytes = min(DEFAULT_CACHE_BYTES, int(CACHE_SHARE_OF_MEMORY * memory))
-    kv_tokens = int(KV_SHARE_OF_MEMORY * memory) // bytes_per_token(placed.weights.config)
-    cache = PrefixCache(cache_bytes) if cache_bytes else None
-    return Engine(placed.model, kv_tokens, cache=cache, drafter=_drafter(placed, settings))
+def _cache_bytes(settings: Settings) -> int:
+    usual = min(DEFAULT_CACHE_BYTES, int(CACHE_SHARE_OF_MEMORY * total_memory()))
+    return usual if settings.cache_size is None else settings.cache_size
 
 
-def _drafter(placed: Placement, settings: Settings) -> Drafter | None:
+def _drafter(placed: Placement, model: Resident, settings: Settings) -> Drafter | None:
     if settings.draft in ("lookup", "none"):
         return Drafter(by_lookup) if settings.draft == "lookup" else None
-    if not isinstance(placed.model, DraftChecker) or not placed.model.checks_drafts:
+    if not model.checks_drafts:
         raise StartupError("--draft needs decode on the CPU: use --device cpu or hybrid")
     weights = load_assistant(locate(settings.draft), placed.weights, settings.bits)
-    assistant = Assistant(weights, placed.cpu, placed.model.context, placed.model.final_states)
-    return Drafter(by_lookup, partial(AssistantGuesser, assistant))
+    return Drafter(
+        by_lookup, partial(AssistantGuesser, Assistant(weights, placed.cpu, model.context, model.final_states))
+    )
+
+
+def _idling(seconds: float, model: Resident, towers: Towers, cpu: Device) -> Idling:
+    def unload() -> None:
+        towers.move_to(cpu)
+        model.unload()
+
+    return Idling(seconds, unload, reload=lambda: towers.move_to(model.reload().device))

@@ -15,4 +15,5 @@ class Settings:
     context: int | None = None
     bits: int = 8
     cache_size: int | None = None  # bytes
+    idle_unload: float | None = None  # seconds
     draft: str = "lookup"

@@ -18,7 +18,7 @@ from tests.support.servers import in_thread
 from tests.support.traffic import PROTOCOLS, body_for
 
 REPLY = 48
-WORDS = "time year people way day thing life world school state family group country problem hand part place".split()
+WORDS = ("time", "year", "people", "way", "day", "thing", "life", "world", "school", "state", "family", "group")
 SCHEMA = {"type": "object", "properties": {"story": {"type": "string", "minLength": 2000}}, "required": ["story"]}
 RNG = random.Random(0)
 

@@ -14,7 +14,7 @@ from iron_serve.cli.terminal.display import ReplyDisplay
 from iron_serve.cli.terminal.session import Session
 from tests.support.talkers import endless, prompt_text, script, scripted_service
 
-CHAT = [sys.executable, "-m", "tests.support.subcommand", "chat", "--threads", "1"]
+CHAT = [sys.executable, "-m", "iron_serve", "chat", "--threads", "1"]
 OUR_CONTROLS = re.compile(r"\x1b\[([\d;]*m|\?25[hl]|2K|1A)|\r")  # styles, the cursor, and redrawing lines
 
 

@@ -48,4 +48,4 @@ def test_stopping_ends_a_stream_with_an_error_event(smollm2):
             client.process.terminate()
             assert "shutting_down" in list(lines)[-1]
         client.process.wait(30)
-        assert client.process.stderr.read() == ""
+        assert "Traceback" not in client.process.stderr.read()

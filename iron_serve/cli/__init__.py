@@ -6,32 +6,46 @@ import sys
 from importlib.metadata import version
 from types import ModuleType
 
-from iron_serve.cli import bench, convert, doctor, serve
+from iron_serve.cli import bench, chat, cluster, convert, doctor, listing, pull, remove, serve
+from iron_serve.cli.environment import flags_from_environment
 from iron_serve.errors import StartupError
 
-COMMANDS: dict[str, ModuleType] = {"doctor": doctor, "convert": convert, "bench": bench}
+COMMANDS: dict[str, ModuleType] = {
+    "chat": chat,
+    "pull": pull,
+    "list": listing,
+    "rm": remove,
+    "doctor": doctor,
+    "convert": convert,
+    "bench": bench,
+    "cluster": cluster,
+}
 
 
 def main() -> None:
-    arguments = _parser().parse_args()
+    words = sys.argv[1:]
+    name = words.pop(0) if words and words[0] in COMMANDS else ""
+    command = COMMANDS.get(name, serve)
+    parser = _parser(name, command)
     logging.basicConfig(format="%(message)s")
     logging.getLogger("iron_serve").setLevel(logging.INFO)
     try:
-        arguments.run(arguments)
+        inherited = [] if command is doctor else flags_from_environment(parser)  # its flags only share their names
+        command.run(parser.parse_args([*inherited, *words]))
     except StartupError as error:
         sys.exit(f"iron-serve: {' '.join(str(error).splitlines())}")
     except KeyboardInterrupt:
         sys.exit(130)
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("iron-serve", description=serve.__doc__)
-    parser.add_argument("--version", action="version", version=f"%(prog)s {version('iron-serve')}")
-    serve.add_arguments(parser)
-    parser.set_defaults(run=serve.run)
-    commands = parser.add_subparsers(title="other commands", metavar="")
-    for name, module in COMMANDS.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
+def _parser(name: str, command: ModuleType) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        f"iron-serve {name}".strip(), description=command.__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    command.add_arguments(parser)
+    if command is serve:
+        parser.add_argument("--version", action="version", version=f"%(prog)s {version('iron-serve')}")
+        lines = (f"  {other:9}{module.__doc__}" for other, module in COMMANDS.items())
+        note = "Each flag is also a variable: --cache-size is IRON_SERVE_CACHE_SIZE."
+        parser.epilog = "\n".join([note, "", "other commands:", *lines])
     return parser

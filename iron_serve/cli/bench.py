@@ -1,7 +1,6 @@
 """Time a model on this machine."""
 
 import argparse
-from dataclasses import replace
 
 from iron_serve.cli.options import add_model_settings, between, settings
 
@@ -14,16 +13,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from iron_serve.devices import place_model
     from iron_serve.engine.benchmark import Benchmark, read_bandwidth
-    from iron_serve.loading import start_engine
+    from iron_serve.engine.engine import Engine
 
-    chosen = replace(settings(arguments), cache_size=0, draft="none")
+    chosen = settings(arguments)
     placed = place_model(chosen, lambda _: None)
     print(f"{chosen.model}: {placed.weights.summary()}\nOn {placed.description}\n")
-    engine = start_engine(placed, chosen)
+    engine = Engine(placed.model, kv_tokens=2**20)
     for name, what, rate in Benchmark(engine).rates(arguments.rounds):
         print(f"{name:13}{rate:9.1f} tok/s   {what}", flush=True)
         if name == "decode" and placed.model.checks_drafts:  # so it decodes on the CPU
-            speed = rate * sum(matrix.panels.nbytes for matrix in placed.weights.matrices.values())
+            speed = rate * placed.weights.nbytes
             ceiling = read_bandwidth(placed.cpu.pool.threads)
             print(f"{'':13}{speed / 1e9:9.1f} GB/s    of weights; a plain read gets {ceiling / 1e9:.1f} GB/s")
     engine.close()

@@ -1,7 +1,6 @@
 """Serve from several replicas on Ray Serve, behind one address."""
 
 import argparse
-import ipaddress
 import logging
 import signal
 import sys
@@ -30,18 +29,9 @@ def run(arguments: argparse.Namespace) -> None:
     configure_ray(local=arguments.ray is None)
 
     from iron_serve.cluster.gateway import Gateway
-    from iron_serve.server.guards import Access
-    from iron_serve.server.run import listen
 
-    listener = listen(arguments.host, arguments.port)
-    address, port = listener.getsockname()[:2]
-    hosts = tuple(host.lower() for host in arguments.allow_host)
-    if not ipaddress.ip_address(address).is_loopback:
-        log.warning("Listening beyond this machine: anyone who can reach port %d can use the model", port)
-        hosts = hosts or ("*",)
-    access = Access(tuple(origin.lower().rstrip("/") for origin in arguments.allow_origin), hosts)
-
+    listener, access, url = serve.open_port(arguments)
     with deployed(settings(arguments), access, arguments.replicas, arguments.ray) as replicas:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # so that it, too, removes the replicas
-        log.info("Serving at http://%s:%d/v1", f"[{address}]" if ":" in address else address, port)
+        log.info("Serving at %s/v1", url)
         Gateway(access, replicas).run([listener])

@@ -16,6 +16,11 @@ def add_model_settings(parser: argparse.ArgumentParser) -> None:
         metavar="M",
         help="gemma4 (the default), gemma4:e2b, gemma4:e4b, a Hub repository, a folder or a .gguf file",
     )
+    add_device_settings(parser)
+
+
+def add_device_settings(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add("--device", choices=DEVICES, help="where the model runs (default: auto)")
     add("--threads", type=between(1, 1024), metavar="N", help="(default: one for each physical core)")
     add(
@@ -57,6 +62,13 @@ def byte_size(text: str) -> int:
     if match is None:
         raise argparse.ArgumentTypeError("must be 0, or a size with a unit, such as 512M or 4G")
     return int(float(match[1]) * 1024 ** ("KMGT".index(match[2]) + 1)) if match[1] else 0
+
+
+def duration(text: str) -> float:
+    match = re.fullmatch(r"(\d{1,6}\.?\d*) ?([smh]?)", text.strip().lower())
+    if match is None:
+        raise argparse.ArgumentTypeError("must be a time, such as 90s, 10m or 2h")
+    return float(match[1]) * {"m": 60, "h": 3600}.get(match[2], 1)
 
 
 def between(least: int, most: int) -> Callable[[str], int]:

@@ -15,12 +15,12 @@ from starlette.types import Receive, Scope, Send
 
 from iron_serve.cluster.affinity import conversation_key
 from iron_serve.errors import RequestError
-from iron_serve.server import errors
-from iron_serve.server.guards import Access, Guards
+from iron_serve.server import errors, guards
+from iron_serve.server.access import Access
+from iron_serve.server.run import GRACE_SECONDS, server_options
 
 log = logging.getLogger(__name__)
 
-GRACE_SECONDS = 5
 FORWARDED = ("type", "asgi", "http_version", "method", "scheme", "path", "raw_path", "query_string", "headers")
 
 
@@ -30,11 +30,8 @@ class Gateway(uvicorn.Server):
         app = FastAPI(openapi_url=None)
         app.router.default = _Forwarder(replicas)
         errors.install(app)
-        app.add_middleware(Guards, access)  # here too, so that what they refuse is never read or sent on
-        options = uvicorn.Config(
-            app, log_config=None, access_log=False, lifespan="off", ws="none", timeout_graceful_shutdown=GRACE_SECONDS
-        )
-        super().__init__(options)
+        guards.install(app, access)  # here too, so that what they refuse is never read or sent on
+        super().__init__(server_options(app))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         with suppress(TimeoutError, RayError, RayServeException):  # so that open streams end with an error event

@@ -11,8 +11,8 @@ from starlette.types import ASGIApp, Message, Scope
 
 from iron_serve.errors import StartupError
 from iron_serve.loading import load_service
+from iron_serve.server.access import Access
 from iron_serve.server.app import create_app
-from iron_serve.server.guards import Access
 from iron_serve.settings import Settings
 
 log = logging.getLogger(__name__)

@@ -142,7 +142,7 @@ class _Placer:
 
     def _fits_dequantised(self, packed: Weights) -> bool:
         needed = sum(dequantised_bytes(layer) for layer in operators_of(packed.config) if not layer.shared)
-        needed += sum(matrix.panels.nbytes for matrix in packed.matrices.values()) + WORKING_BYTES
+        needed += packed.nbytes + WORKING_BYTES
         lockable = needed if self._settings.device == "npu-sim" else self._system.lockable_bytes()
         return needed <= min(psutil.virtual_memory().available, lockable)
 

@@ -32,6 +32,9 @@ class PrefixCache:
         self._root = _Node((), [])
         self._clock = 0  # in requests
 
+    def clear(self) -> None:
+        self._root, self.size = _Node((), []), 0
+
     def restore(self, tokens: list[int], kv: list[PageList]) -> int:
         """Fill an empty `kv` with the longest usable prefix of the tokens, and return its length."""
         self._clock += 1

@@ -136,7 +136,8 @@ def largest(values: np.ndarray, count: int) -> np.ndarray:
         # The columns' maxima give a floor that few values pass: a tenth of the cost of partitioning them all.
         maxima = values[: len(values) // COLUMNS * COLUMNS].reshape(-1, COLUMNS).max(axis=0)
         floor = np.partition(maxima, -count)[-count]
-    ids = np.flatnonzero(values >= floor)
+    ids = np.flatnonzero(values >= max(floor, np.finfo(values.dtype).min))  # a grammar may leave only a few
+    count = min(count, len(ids))
     return ids[values[ids] >= np.partition(values[ids], -count)[-count]]
 
 

@@ -38,6 +38,12 @@ class Towers:
         self._recent: OrderedDict[tuple[Kind, str, bytes], list[Item]] = OrderedDict()
         self._remembering = threading.Lock()
 
+    def move_to(self, device: Device) -> None:
+        """Let go of the weights, which load again when they are next needed, and of the last device."""
+        self._device, self._loaded = device, {}
+        with self._remembering:
+            self._recent.clear()
+
     def offers(self, kind: Kind) -> bool:
         """Say whether the tower is on disk or may be fetched, without using the network."""
         if self._files is None:
@@ -93,10 +99,14 @@ class Towers:
         return [Item("audio", samples, mel.token_count(samples), self._hear) for samples in windows]
 
     def _see(self, pixels: np.ndarray) -> Encoding:
-        return VisionGraph(self._device, self._loaded["image"]).encode(pixels)
+        return VisionGraph(self._device, self._weights("image")).encode(pixels)
 
     def _hear(self, samples: np.ndarray) -> Encoding:
-        return AudioGraph(self._device, self._loaded["audio"]).encode(samples)
+        return AudioGraph(self._device, self._weights("audio")).encode(samples)
+
+    def _weights(self, kind: Kind) -> TowerWeights:
+        self._load(Attachment(kind, b"", "the request"))  # an idle unload may have come since `prepare`
+        return self._loaded[kind]
 
     def _load(self, file: Attachment) -> None:
         kind, files = file.kind, self._files

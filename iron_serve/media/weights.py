@@ -9,11 +9,11 @@ import numpy as np
 
 from iron_serve import kernels, weights
 from iron_serve.home import cached_folder, code_version, fingerprint
-from iron_serve.kernels.launch import aligned
 from iron_serve.kernels.panels import LAYOUTS, Matrix
 from iron_serve.media.attachment import Kind
 from iron_serve.media.convert import Converter, Parts
 from iron_serve.media.readers import Reader
+from iron_serve.weights.packed import in_memory
 from iron_serve.weights.quantize import ROUNDED
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def load_tower(reader: Reader, kind: Kind, hidden: int, bits: int) -> TowerWeigh
         _write(converter.vision() if kind == "image" else converter.audio(), folder)
 
     name = f"towers/{fingerprint(str(reader.files[0].absolute()))}-{kind}-{bits}bit"
-    return _read(cached_folder(name, fingerprint(states, code, hidden), build))
+    return _read(cached_folder(name, fingerprint(states, code, hidden), build, reader.files[0].absolute()))
 
 
 def _write(parts: Parts, folder: Path) -> None:
@@ -62,9 +62,7 @@ def _write(parts: Parts, folder: Path) -> None:
 
 
 def _read(folder: Path) -> TowerWeights:
-    data, tower = aligned(((folder / WEIGHTS).stat().st_size,), np.uint8), TowerWeights({}, {})
-    with (folder / WEIGHTS).open("rb") as file:
-        file.readinto(data.data)
+    data, tower = in_memory(folder / WEIGHTS), TowerWeights({}, {})
     for name, (start, stop, shape, matrix) in json.loads((folder / CONTENTS).read_bytes()).items():
         if matrix:
             layout, outputs, inputs = matrix

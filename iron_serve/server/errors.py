@@ -10,6 +10,7 @@ from iron_serve.server.transport import json_response
 
 RETRY_SECONDS = 2
 ANTHROPIC_TYPES = {
+    401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",

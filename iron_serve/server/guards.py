@@ -1,60 +1,76 @@
-"""Refuse, before any work, requests that a web page could have forged and bodies that are too large."""
+"""Refuse, before any work, requests from the wrong place or without the key, and bodies too large or too deep."""
 
-import re
-from dataclasses import dataclass
+from collections.abc import Callable
 
-from starlette.datastructures import MutableHeaders
+import numpy as np
+from fastapi import FastAPI
+from fastapi.middleware.cors import CORSMiddleware
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from iron_serve.errors import RequestError
+from iron_serve.server.access import LOOPBACK_ORIGIN, Access
 from iron_serve.server.errors import error_response
 
-MOST_BODY_BYTES = 16 * 2**20
-LOOPBACK = r"(?i:localhost|127(\.\d{1,3}){3}|\[::1\])(:\d+)?"
-LOOPBACK_ORIGIN = rf"[a-z][a-z0-9+.-]*://{LOOPBACK}"
+MOST_BODY_BYTES = 48 * 2**20  # holds a file of 32 MiB in base64
+DEEPEST_BODY = 160
+MOST_CONTAINERS = 500_000  # each costs far more to parse and check than the bytes that spell it
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
-@dataclass(frozen=True)
-class Access:
-    """Who may call, besides programs and pages on this machine."""
-
-    origins: tuple[str, ...] = ()
-    hosts: tuple[str, ...] = ()  # "*" in either allows all
-
-    def check(self, host: str | None, origin: str | None) -> None:
-        # A page that rebinds its own DNS name to this machine sends no foreign Origin, only a foreign Host.
-        if (
-            host
-            and not re.fullmatch(LOOPBACK, host)
-            and {"*", re.sub(r":\d+$", "", host.lower())}.isdisjoint(self.hosts)
-        ):
-            raise RequestError(
-                f"The host {host!r} is not allowed. See --allow-host.", status=403, code="host_not_allowed"
-            )
-        if origin and not re.fullmatch(LOOPBACK_ORIGIN, origin) and {"*", origin}.isdisjoint(self.origins):
-            message = f"The origin {origin!r} is not allowed. See --allow-origin."
-            raise RequestError(message, status=403, code="origin_not_allowed")
+def install(app: FastAPI, access: Access) -> None:
+    """The last one added runs first. The key comes after CORS, so that preflights pass and a page can read a 401."""
+    app.add_middleware(_LimitBody)
+    app.add_middleware(_Check, access.check_key)
+    methods = ["GET", "POST"]
+    app.add_middleware(CORSMiddleware, access.origins, methods, ["*"], allow_origin_regex=LOOPBACK_ORIGIN)
+    app.add_middleware(_Check, lambda _, headers: access.check_place(headers.get("host"), headers.get("origin")))
 
 
-class Guards:
-    def __init__(self, app: ASGIApp, access: Access) -> None:
-        self._app, self._access = app, access
+class _Check:
+    def __init__(self, app: ASGIApp, check: Callable[[str, Headers], None]) -> None:
+        self._app, self._check = app, check
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers, received = MutableHeaders(scope=scope), 0
         try:
-            self._access.check(headers.get("host"), headers.get("origin"))
+            self._check(scope["path"], Headers(scope=scope))
         except RequestError as error:
             return await error_response(scope["path"], error)(scope, receive, send)
-        headers["content-type"] = "application/json"  # every body is, though `curl -d` calls it a form
+        return await self._app(scope, receive, send)
 
-        async def receive_within_limit() -> Message:
-            nonlocal received
+
+class _LimitBody:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers, body = MutableHeaders(scope=scope), bytearray()
+        is_json = not headers.get("content-type", "").startswith("multipart/")
+        if is_json:
+            headers["content-type"] = "application/json"  # though `curl -d` calls it a form
+
+        async def receive_within_limits() -> Message:
             message = await receive()
-            received += len(message.get("body", b""))
-            if max(received, int(headers.get("content-length", 0))) > MOST_BODY_BYTES:
+            body.extend(message.get("body", b""))
+            if max(len(body), int(headers.get("content-length", 0))) > MOST_BODY_BYTES:
                 raise HTTPException(413, f"The request body is larger than {MOST_BODY_BYTES >> 20} MiB.")
+            if not message.get("more_body"):
+                if is_json:
+                    _check_structure(bytes(body))
+                body.clear()
             return message
 
-        return await self._app(scope, receive_within_limit, send)
+        return await self._app(scope, receive_within_limits, send)
+
+
+def _check_structure(body: bytes) -> None:
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
+    quotes = marks == ord('"')
+    brackets = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
+    if len(brackets) > 2 * MOST_CONTAINERS:
+        raise HTTPException(413, f"The request body has more than {MOST_CONTAINERS} arrays and objects.")
+    opens = (brackets == ord("[")) | (brackets == ord("{"))
+    if np.cumsum(np.where(opens, 1, -1)).max(initial=0) > DEEPEST_BODY:
+        raise HTTPException(400, f"The request body nests more than {DEEPEST_BODY} deep.")

@@ -6,11 +6,14 @@ import threading
 from collections.abc import Callable
 
 import uvicorn
+from fastapi import FastAPI
 
 from iron_serve.chat.service import Service
 from iron_serve.errors import StartupError
+from iron_serve.server.access import Access
 from iron_serve.server.app import create_app
-from iron_serve.server.guards import Access
+
+GRACE_SECONDS = 5
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -21,16 +24,19 @@ def listen(host: str, port: int) -> socket.socket:
         raise StartupError(f"cannot listen on {host} port {port}: {cause}. Choose another --port or --host") from error
 
 
+def server_options(app: FastAPI) -> uvicorn.Config:
+    return uvicorn.Config(
+        app, log_config=None, access_log=False, lifespan="off", ws="none", timeout_graceful_shutdown=GRACE_SECONDS
+    )
+
+
 class Server(uvicorn.Server):
     """Answers at once, with 503 until `load` has returned on a thread of its own."""
 
     def __init__(self, access: Access, load: Callable[[], Service]) -> None:
         self._app, self._load = create_app(access), load
         self._failure: Exception | None = None
-        options = uvicorn.Config(
-            self._app, log_config=None, access_log=False, lifespan="off", ws="none", timeout_graceful_shutdown=5
-        )
-        super().__init__(options)
+        super().__init__(server_options(self._app))
 
     def serve_on(self, listener: socket.socket) -> None:
         threading.Thread(target=self._become_ready, name="load", daemon=True).start()

@@ -36,6 +36,7 @@ def cancel_on_disconnect(request: Request, generation: Generation) -> None:
             pass
         generation.cancel()
 
+    request.scope["generations"].append(generation)  # for the metrics and the log
     task = asyncio.create_task(watch())
     _watchers.add(task)
     task.add_done_callback(_watchers.discard)

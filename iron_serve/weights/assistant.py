@@ -10,7 +10,7 @@ from iron_serve.errors import StartupError
 from iron_serve.kernels.panels import pack
 from iron_serve.weights.config import Layer, ModelConfig
 from iron_serve.weights.hf_config import model_config
-from iron_serve.weights.hf_folder import _GEMMA4_NAMES, _json, _tensors
+from iron_serve.weights.hf_folder import GEMMA4_NAMES, read_json, shard_tensors
 from iron_serve.weights.packed import Weights
 from iron_serve.weights.quantize import ROUNDED, round_to
 
@@ -33,7 +33,10 @@ class AssistantWeights:
 
 
 def load_assistant(folder: Path, target: Weights, bits: int) -> AssistantWeights:
-    if not (folder / "config.json").is_file() or _json(folder / "config.json").get("model_type") != "gemma4_assistant":
+    if (
+        not (folder / "config.json").is_file()
+        or read_json(folder / "config.json").get("model_type") != "gemma4_assistant"
+    ):
         raise StartupError(f"--draft must be lookup, none, or a Gemma 4 -assistant model in safetensors, not {folder}")
     try:
         return _load(folder, target, max(bits, 8))
@@ -42,7 +45,7 @@ def load_assistant(folder: Path, target: Weights, bits: int) -> AssistantWeights
 
 
 def _load(folder: Path, target: Weights, bits: int) -> AssistantWeights:
-    settings, file, first = _json(folder / "config.json"), folder / "model.safetensors", len(target.config.layers)
+    settings, file, first = read_json(folder / "config.json"), folder / "model.safetensors", len(target.config.layers)
     own = model_config(settings["text_config"] | {"num_kv_shared_layers": 0})
     if (settings["backbone_hidden_size"], own.vocabulary) != (target.config.hidden, target.config.vocabulary):
         raise ValueError("it was made for a model of another size")
@@ -60,7 +63,7 @@ def _load(folder: Path, target: Weights, bits: int) -> AssistantWeights:
         "pre_projection": (own.hidden, 2 * target.config.hidden),
         "post_projection": (target.config.hidden, own.hidden),
     }
-    tensors, matrices, vectors = _tensors(file, _GEMMA4_NAMES | OWN_NAMES), {}, {}
+    tensors, matrices, vectors = shard_tensors(file, GEMMA4_NAMES | OWN_NAMES), {}, {}
     for name, shape in shapes.items():
         parts = name.split(".")
         tensor = tensors[f"blk.{int(parts[1]) - first}.{parts[2]}" if parts[1:] else name]

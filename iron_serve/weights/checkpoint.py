@@ -60,8 +60,10 @@ class Table:
     """An embedding table, left in the checkpoint. Rows are read, not mapped, so that none stays resident."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor = tensor
+        self._tensor, self._written = tensor, tensor.path.stat().st_mtime_ns
 
     def lookup(self, ids: np.ndarray) -> np.ndarray:
+        if self._tensor.path.stat().st_mtime_ns != self._written:
+            raise OSError(f"{self._tensor.path.name} has changed since it was loaded; restart the server")
         distinct, places = np.unique(ids, return_inverse=True)
         return self._tensor.lookup(distinct)[places]

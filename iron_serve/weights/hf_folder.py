@@ -31,7 +31,7 @@ _LLAMA_NAMES = {
     **{f"self_attn.{x}_proj": f"attn_{x}" for x in "qkv"},
     **{f"mlp.{x}_proj": f"ffn_{x}" for x in ("gate", "up", "down")},
 }
-_GEMMA4_NAMES = _LLAMA_NAMES | {
+GEMMA4_NAMES = _LLAMA_NAMES | {
     "embed_tokens_per_layer": "per_layer_token_embd",
     "per_layer_model_projection": "per_layer_model_proj",
     "per_layer_projection_norm": "per_layer_proj_norm",
@@ -50,16 +50,20 @@ _GEMMA4_NAMES = _LLAMA_NAMES | {
 def read_folder(folder: Path) -> Checkpoint:
     config = read_config(folder)
     model = model_config(config)
-    names = _GEMMA4_NAMES if model.family == "gemma4" else _LLAMA_NAMES
-    shards = set(_json(folder / INDEX)["weight_map"].values()) if (folder / INDEX).exists() else {"model.safetensors"}
-    tensors = {name: tensor for shard in sorted(shards) for name, tensor in _tensors(folder / shard, names).items()}
+    names = GEMMA4_NAMES if model.family == "gemma4" else _LLAMA_NAMES
+    shards = (
+        set(read_json(folder / INDEX)["weight_map"].values()) if (folder / INDEX).exists() else {"model.safetensors"}
+    )
+    tensors = {
+        name: tensor for shard in sorted(shards) for name, tensor in shard_tensors(folder / shard, names).items()
+    }
     if (config.get("text_config", {}) | config).get("tie_word_embeddings", model.family == "gemma4"):
         tensors["output"] = tensors["token_embd"]
     return Checkpoint(model, *read_text_files(folder, config), tensors)
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    return _json(folder / "config.json")
+    return read_json(folder / "config.json")
 
 
 def read_text_files(folder: Path, config: dict[str, Any]) -> tuple[TextConfig, str]:
@@ -81,7 +85,7 @@ def read_header(path: Path) -> tuple[dict[str, Any], int]:
     return {name: header[name] for name in stored}, start
 
 
-def _tensors(path: Path, names: dict[str, str]) -> dict[str, Tensor]:
+def shard_tensors(path: Path, names: dict[str, str]) -> dict[str, Tensor]:
     (header, start), tensors = read_header(path), {}
     for name in header:
         if (match := _NAME.fullmatch(name)) and match[2] in names:
@@ -95,7 +99,7 @@ def _tensors(path: Path, names: dict[str, str]) -> dict[str, Tensor]:
 
 def _text_config(folder: Path, config: dict[str, Any], tokenizer_json: str) -> TextConfig:
     generation, settings, legacy = (
-        _json(path) if (path := folder / name).exists() else {}
+        read_json(path) if (path := folder / name).exists() else {}
         for name in ("generation_config.json", "tokenizer_config.json", "chat_template.json")
     )
     jinja = folder / "chat_template.jinja"
@@ -129,7 +133,7 @@ def _text(path: Path) -> str:
         raise StartupError(f"{path} is not UTF-8 text: {error}") from error
 
 
-def _json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:

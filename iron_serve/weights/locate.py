@@ -7,7 +7,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from iron_serve.errors import StartupError
-from iron_serve.home import cached_folder, fingerprint
+from iron_serve.home import cached_folder, fingerprint, home
 from iron_serve.weights import hf_folder, q4nx_folder
 
 ALIASES = {
@@ -91,7 +91,7 @@ def _choose(names: list[str], wanted: str | None, place: str) -> list[str]:
 def _download(repository: str, wanted: str | None) -> Path:
     """The first start fixes the revision and the files, so later ones need no network."""
     import httpx2
-    from huggingface_hub import errors, hf_hub_download, model_info  # slow to import, and local models need none of it
+    from huggingface_hub import errors, hf_hub_download, model_info, try_to_load_from_cache  # slow to import
 
     def pin(folder: Path) -> None:
         try:
@@ -112,11 +112,14 @@ def _download(repository: str, wanted: str | None) -> Path:
 
     failures = (OSError, httpx2.HTTPError, errors.HFValidationError, errors.XetDownloadError)
     folder = cached_folder(
-        f"hub/{repository.replace('/', '--')}--{wanted or 'default'}", fingerprint(repository, wanted), pin
+        f"hub/{repository.replace('/', '--')}--{wanted or 'default'}", fingerprint(repository, wanted), pin, repository
     )
     revision, names = json.loads((folder / "files.json").read_bytes())
+    # What Hugging Face's own cache has whole is used in place. Our downloads are kept apart, for `rm` to find.
+    shared = all(isinstance(try_to_load_from_cache(repository, name, revision=revision), str) for name in names)
+    cache = None if shared else home() / "downloads"
     try:
-        paths = [Path(hf_hub_download(repository, name, revision=revision)) for name in names]
+        paths = [Path(hf_hub_download(repository, name, revision=revision, cache_dir=cache)) for name in names]
     except failures as error:
         raise refusal(error) from error
     return paths[0] if names[0].lower().endswith(".gguf") else paths[0].parent

@@ -18,6 +18,7 @@ from iron_serve.weights.checkpoint import Checkpoint, Table
 from iron_serve.weights.config import ModelConfig, TextConfig
 from iron_serve.weights.convert import CONTENTS, TOKENIZER, WEIGHTS, Contents, convert
 from iron_serve.weights.gguf_file import read_gguf
+from iron_serve.weights.memory import require_memory
 from iron_serve.weights.q4nx import Q4NX
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,10 @@ class Weights:
     tables: dict[str, Table]
     stamp: str = ""  # changes with the checkpoint's files, and with how they were converted
 
+    @property
+    def nbytes(self) -> int:
+        return sum(matrix.panels.nbytes for matrix in self.matrices.values())
+
     def summary(self) -> str:
         sizes = Counter[str]()
         for matrix in self.matrices.values():
@@ -47,13 +52,14 @@ def load_weights(source: Path, bits: int, npu: bool = False) -> Weights:
     states = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files if path.exists()]
     stamp = fingerprint(states, code_version(Path(__file__).parent), code_version(Path(kernels.__file__).parent))
     name = f"models/{fingerprint(str(source))}-{bits}bit{'-npu' if npu else ''}"
-    folder = cached_folder(name, stamp, lambda draft: convert(read_checkpoint(source), bits, draft, npu))
+    folder = cached_folder(name, stamp, lambda draft: convert(read_checkpoint(source), bits, draft, npu), source)
+    require_memory((folder / WEIGHTS).stat().st_size)
 
     contents = Contents.model_validate_json((folder / CONTENTS).read_bytes())
     if contents.changes:
         log.info("For the NPU, %s", "; ".join(contents.changes))
     # The NPU copies its weights into buffers of its own, so these need not stay in memory.
-    data = np.asarray(np.memmap(folder / WEIGHTS, mode="r")) if npu else _in_memory(folder / WEIGHTS)
+    data = np.asarray(np.memmap(folder / WEIGHTS, mode="r")) if npu else in_memory(folder / WEIGHTS)
     matrices, vectors = {}, {}
     for name, entry in contents.entries.items():
         part = data[entry.start : entry.stop]
@@ -68,7 +74,7 @@ def load_weights(source: Path, bits: int, npu: bool = False) -> Weights:
     )
 
 
-def _in_memory(path: Path) -> np.ndarray:
+def in_memory(path: Path) -> np.ndarray:
     data = aligned((path.stat().st_size,), np.uint8)
     with path.open("rb") as file:
         file.readinto(data.data)  # not mapped: numpy's own memory gets huge pages, worth 3% in decode

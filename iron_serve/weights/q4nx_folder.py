@@ -30,7 +30,7 @@ _OWN_NAMES = {name: name for name in ("per_layer_token_embd", "per_layer_model_p
     "post_norm": "post_layernorm",
     "layer_output_scale": "layer_output_scale",
 }
-_NAMES = {ours: theirs for theirs, ours in hf_folder._GEMMA4_NAMES.items()} | _OWN_NAMES
+_NAMES = {ours: theirs for theirs, ours in hf_folder.GEMMA4_NAMES.items()} | _OWN_NAMES
 
 
 def stored_name(name: str) -> str:

@@ -17,7 +17,7 @@ import psutil
 from iron_serve.server.guards import MOST_BODY_BYTES
 from tests.support.servers import Client, wait_until
 
-PROGRAM = [sys.executable, "-m", "tests.support.subcommand", "cluster"]
+PROGRAM = [sys.executable, "-m", "iron_serve", "cluster"]
 BRIEF = {"max_tokens": 4, "max_output_tokens": 4, "options": {"num_predict": 4}}
 # For each protocol: the field that holds the turns, and what only the end of a stream has.
 PROTOCOLS = {

@@ -97,6 +97,12 @@ def test_a_draw_at_a_boundary_is_exact(logits, uniform, token):
     assert sample(np.float32(logits), draw) == on_the_npu(np.float32(logits), draw) == token
 
 
+def test_masked_tokens_are_never_candidates():
+    logits = np.full(5000, -np.inf, np.float32)
+    logits[[3, 4000]] = 0, 1
+    assert largest(logits, 64).tolist() == [3, 4000]
+
+
 def test_logprobs():
     logits = np.float32(np.random.default_rng(0).normal(0, 8, 5000))
     want, got = log_softmax(logits), logprobs(logits, 7, 20)

@@ -4,9 +4,6 @@ from contextlib import ExitStack
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from iron_serve.server import page as chat_page
-from iron_serve.server import run
-from iron_serve.server.app import create_app
 from tests.support.servers import in_thread
 from tests.support.talkers import scripted_service
 
@@ -14,13 +11,7 @@ expect.set_options(timeout=20_000)
 
 
 @pytest.fixture
-def server(tiny_folders, monkeypatch):
-    def with_page(*arguments, **options):
-        app = create_app(*arguments, **options)
-        app.include_router(chat_page.router)
-        return app
-
-    monkeypatch.setattr(run, "create_app", with_page)
+def server(tiny_folders):
     service = scripted_service(tiny_folders["e2b"])
     with ExitStack() as stack:
         client = stack.enter_context(in_thread(lambda: service))

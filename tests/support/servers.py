@@ -12,7 +12,7 @@ from contextlib import closing, contextmanager
 import httpx2
 import openai
 
-from iron_serve.server.guards import Access
+from iron_serve.server.access import Access
 from iron_serve.server.run import Server, listen
 
 COMMAND = [sys.executable, "-m", "iron_serve"]

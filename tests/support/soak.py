@@ -47,6 +47,7 @@ def soak(client, requests, clients=32):
         psutil.Process(client.process.pid),
     )
     alone = [text_of(p, client.http.post(PROTOCOLS[p], json=body), stream) for p, stream, body in cases]
+    threading.Thread(target=client.process.stderr.read, daemon=True).start()  # or its log would fill the pipe
     local, memory = threading.local(), []
 
     def send(number):

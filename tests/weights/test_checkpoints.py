@@ -181,3 +181,17 @@ def test_conversion_holds_no_whole_tensor(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < big.nbytes / 2  # the packed result itself is over a quarter
+
+
+def test_a_checkpoint_replaced_while_serving_is_an_error_and_not_garbage(tmp_path):
+    table = load_weights(tiny.write_folder(tmp_path, "llama"), 8).tables["token_embd"]
+    os.utime(tmp_path / "model.safetensors", (1, 1))
+    with pytest.raises(OSError, match="has changed"):
+        table.lookup(np.array([1]))
+
+
+def test_a_model_that_would_swap_is_refused(tiny_folders, monkeypatch, tmp_path):
+    (tmp_path / "limit").write_text(str(2**29))
+    monkeypatch.setattr("iron_serve.weights.memory.CGROUP_LIMIT", tmp_path / "limit")
+    with pytest.raises(StartupError, match=r"needs 0\.6 GiB of memory, but only 0\.5"):
+        load_weights(tiny_folders["llama"], 8)

@@ -2,7 +2,6 @@
 
 import asyncio
 import sys
-import time
 from contextlib import closing, suppress
 
 from iron_serve.chat.conversation import Conversation, Message, Options
@@ -105,7 +104,7 @@ def _rates(generation: Generation) -> list[str]:
     if not tokens:
         return []
     return [
-        f"{(tokens - 1) / (time.perf_counter() - generation.first_token_at):.1f} tok/s" if tokens > 1 else "",
+        f"{generation.decode_rate:.1f} tok/s" if tokens > 1 else "",
         f"{tokens} token{'s' * (tokens > 1)}",
         f"first after {generation.first_token_at - generation.started:.2f} s",
         f"prompt {generation.prompt_tokens}" + (f" ({cached} cached)" if cached else ""),
