@@ -16,6 +16,13 @@ TOOL_CONTROLS = {46: "<|tool>", 47: "<tool|>", 48: "<|tool_call>", 49: "<tool_ca
 TOOL_CONTROLS |= {52: '<|"|>', 98: "<|think|>"}
 
 
+def add_tool_controls(folder):
+    spec = json.loads((folder / "tokenizer.json").read_bytes())
+    spec["added_tokens"] += [spec["added_tokens"][0] | {"id": i, "content": c} for i, c in TOOL_CONTROLS.items()]
+    spec["model"]["vocab"] = {TOOL_CONTROLS.get(i, token): i for token, i in spec["model"]["vocab"].items()}
+    (folder / "tokenizer.json").write_text(json.dumps(spec))
+
+
 @pytest.fixture(scope="package")
 def shared_server(gemma):
     tokenizer, text = gemma
@@ -53,9 +60,6 @@ def random_gemma(gemma4_file, tmp_path_factory):
     config = tiny.CONFIGS["e2b"] | {"max_position_embeddings": 4096}
     folder = tiny.write_folder(tmp_path_factory.mktemp("random") / "fake", "e2b", config)
     (folder / "chat_template.jinja").write_bytes(gemma4_file("e2b/chat_template.jinja").read_bytes())
-    spec = json.loads((folder / "tokenizer.json").read_bytes())
-    spec["added_tokens"] += [spec["added_tokens"][0] | {"id": i, "content": c} for i, c in TOOL_CONTROLS.items()]
-    spec["model"]["vocab"] = {TOOL_CONTROLS.get(i, token): i for token, i in spec["model"]["vocab"].items()}
-    (folder / "tokenizer.json").write_text(json.dumps(spec))
+    add_tool_controls(folder)
     with in_thread(lambda: load_service(Settings(str(folder), threads=1))) as client:
         yield client

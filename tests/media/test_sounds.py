@@ -19,6 +19,7 @@ CODECS = {
     "MP3": ("mp3", "libmp3lame", 44100, "stereo"),
     "FLAC": ("flac", "flac", 22050, "5.1"),
     "Ogg": ("ogg", "libopus", 48000, "mono"),
+    "Ogg Vorbis": ("ogg", "vorbis", 44100, "stereo"),
     "M4A": ("ipod", "aac", 44100, "stereo"),
     "WebM": ("webm", "libopus", 48000, "stereo"),
     "AAC": ("adts", "aac", 48000, "mono"),
@@ -41,7 +42,7 @@ def encoded(container, codec, rate, layout, seconds=1, **options):
     frame = av.AudioFrame.from_ndarray(samples.reshape(1, -1), "s16", layout)
     frame.rate, frame.pts = rate, 0
     with av.open(file := io.BytesIO(), "w", container, container_options=options) as output:
-        stream = output.add_stream(codec, rate, layout=layout)
+        stream = output.add_stream(codec, rate, {"strict": "experimental"}, layout=layout)  # FFmpeg's Vorbis is
         output.mux([*stream.encode(frame), *stream.encode(None)])
     return file.getvalue()
 
