@@ -39,12 +39,12 @@ class Attachment:
             data = base64.b64decode(digits + "=" * (-len(digits) % 4), b"-_", validate=True)
         except ValueError:
             problem = "is not base64 or a base64 data URL. This server opens no URL or path: send the file's content"
-            raise _refusal(kind, part, problem) from None
+            raise refusal(kind, part, problem) from None
         return cls(kind, data, part, detail or "auto")
 
     def refusal(self, problem: str, status: int = 400) -> RequestError:
-        return _refusal(self.kind, self.part, problem, status)
+        return refusal(self.kind, self.part, problem, status)
 
 
-def _refusal(kind: Kind, part: str, problem: str, status: int = 400) -> RequestError:
+def refusal(kind: Kind, part: str, problem: str, status: int = 400) -> RequestError:
     return RequestError(f"The {kind} in {part} {problem}.", status=status, param=part)

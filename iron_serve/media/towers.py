@@ -4,13 +4,14 @@ import logging
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
+from functools import partial
 from hashlib import sha256
 
 import numpy as np
 
 from iron_serve.errors import RequestError, StartupError
 from iron_serve.media import images, mel, sounds
-from iron_serve.media.attachment import Attachment, Kind
+from iron_serve.media.attachment import Attachment, Kind, refusal
 from iron_serve.media.audio import AudioGraph
 from iron_serve.media.files import TowerFiles
 from iron_serve.media.graph import Encoding
@@ -64,7 +65,7 @@ class Towers:
         prepared, seconds, tokens = [], 0.0, 0
         for file in attachments:
             if not self.offers(file.kind):
-                self._load(file)
+                self._load(file.kind, file.part)
             prepared.append(items := self._items(file))
             seconds += sum(len(item.content) / mel.RATE for item in items if item.kind == "audio")
             tokens += sum(item.count for item in items)
@@ -74,7 +75,7 @@ class Towers:
                 message = f"The {file.kind} in {file.part} takes the prompt past the context of {most_tokens} tokens."
                 raise RequestError(message, code="context_length_exceeded", param=file.part)
         for file in attachments:  # last, so that a bad file does not wait for a download
-            self._load(file)
+            self._load(file.kind, file.part)
         return prepared
 
     def _items(self, file: Attachment) -> list[Item]:
@@ -105,22 +106,22 @@ class Towers:
         return AudioGraph(self._device, self._weights("audio")).encode(samples)
 
     def _weights(self, kind: Kind) -> TowerWeights:
-        self._load(Attachment(kind, b"", "the request"))  # an idle unload may have come since `prepare`
+        self._load(kind, "the request")  # an idle unload may have come since `prepare`
         return self._loaded[kind]
 
-    def _load(self, file: Attachment) -> None:
-        kind, files = file.kind, self._files
+    def _load(self, kind: Kind, part: str) -> None:
+        files, refused = self._files, partial(refusal, kind, part)
         if files is None:
-            raise file.refusal("cannot be used: this model takes only text")
+            raise refused("cannot be used: this model takes only text")
         with self._loading[kind]:
             if kind in self._loaded:
                 return
             try:
                 if (reader := files.on_disk(kind) or files.fetch(kind)) is None:
                     advice = "A GGUF model needs its mmproj file in the same folder"
-                    raise file.refusal(f"cannot be used: this model's files include no {kind} encoder. {advice}")
+                    raise refused(f"cannot be used: this model's files include no {kind} encoder. {advice}")
                 self._loaded[kind] = load_tower(reader, kind, files.hidden, self._bits)
             except (StartupError, OSError) as error:
                 log.error("Cannot load the %s encoder: %s", kind, error)
-                raise file.refusal(f"needs an encoder that failed to load: {error}", status=503) from error
+                raise refused(f"needs an encoder that failed to load: {error}", status=503) from error
             log.info("Loaded the %s encoder from %s", kind, reader.files[0].name)

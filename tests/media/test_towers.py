@@ -129,3 +129,9 @@ def test_a_requests_limits_stop_the_decoding(towers, monkeypatch):
 def test_text_only_users_import_no_decoder():
     code = "import sys, iron_serve.media.towers; print(*{'PIL', 'av', 'huggingface_hub'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code]).strip() == b""
+
+
+def test_an_item_outlives_an_idle_unload(towers, device):
+    [[item]] = towers.prepare([attachment("icon")])
+    towers.move_to(device)
+    np.testing.assert_array_equal(finish(item.encode()), soft_tokens(towers, "icon"))
