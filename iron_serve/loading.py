@@ -72,7 +72,8 @@ def _drafter(placed: Placement, model: Resident, settings: Settings) -> Drafter 
 
 def _idling(seconds: float, model: Resident, towers: Towers, cpu: Device) -> Idling:
     def unload() -> None:
-        towers.move_to(cpu)
+        towers.move_to(cpu)  # lets go of the NPU
+        towers.unload()
         model.unload()
 
     return Idling(seconds, unload, reload=lambda: towers.move_to(model.reload().device))

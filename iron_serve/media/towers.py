@@ -40,8 +40,11 @@ class Towers:
         self._remembering = threading.Lock()
 
     def move_to(self, device: Device) -> None:
-        """Let go of the weights, which load again when they are next needed, and of the last device."""
-        self._device, self._loaded = device, {}
+        self._device = device
+
+    def unload(self) -> None:
+        """The weights load again when they are next needed."""
+        self._loaded = {}
         with self._remembering:
             self._recent.clear()
 

@@ -17,6 +17,7 @@ from iron_serve.chat.service import Service
 log = logging.getLogger(__name__)
 
 POLLED = ("/health", "/metrics", "/page/")  # not worth a line unless they fail
+MOST_LOGGED = 3  # of a request's generations: a long recording has one for each window
 SECONDS = (0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
 
 
@@ -54,7 +55,7 @@ class _Observer:
         finally:
             route = getattr(scope.get("route"), "path", "(no route)")  # its pattern, since a path is the client's text
             self._requests.labels(route, status).inc()
-            facts = [f"{time.perf_counter() - started:.2f} s", *map(self._account, generations)]
+            facts = [f"{time.perf_counter() - started:.2f} s", *[*map(self._account, generations)][:MOST_LOGGED]]
             if status >= 400 or not route.startswith(POLLED):
                 log.info("%s %s %d: %s", scope["method"], route, status, "; ".join(facts))
 

@@ -133,5 +133,5 @@ def test_text_only_users_import_no_decoder():
 
 def test_an_item_outlives_an_idle_unload(towers, device):
     [[item]] = towers.prepare([attachment("icon")])
-    towers.move_to(device)
+    towers.unload()
     np.testing.assert_array_equal(finish(item.encode()), soft_tokens(towers, "icon"))
