@@ -73,7 +73,10 @@ def test_a_model_cannot_command_the_terminal(chat, terminal):
     assert all(character.isprintable() for character in shown.replace("\n", ""))
 
 
-def test_ctrl_c_stops_the_reply_and_keeps_the_chat(chat):
+def test_ctrl_c_stops_the_reply_and_keeps_the_chat(chat, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+
     def interrupted(index):
         if index == 20:
             signal.raise_signal(signal.SIGINT)

@@ -1,10 +1,14 @@
 """What every wire protocol translates a request into."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
+from iron_serve.errors import RequestError
 from iron_serve.media.attachment import Attachment
+
+MOST_SCHEMA_BYTES = 2 * 2**20  # more than any context can show the model
 
 Json = dict[str, Any]
 Part: TypeAlias = str | Attachment  # the kinds of content; ChatTemplate._content renders each
@@ -50,6 +54,9 @@ class Conversation:
     tools: tuple[Tool, ...] = ()
     continues: bool = False  # whether the reply carries on from the last message, if that is the assistant's text
 
+    def __post_init__(self) -> None:
+        _check_size([vars(tool) for tool in self.tools], "tools")
+
     @property
     def opening(self) -> Message | None:
         """The message that the reply must carry on from."""
@@ -80,3 +87,11 @@ class Options:
     tool_choice: ToolChoice = ToolChoice()
     schema: Json | None = None  # that the answer must fit
     thinking_budget: int | None = None  # in tokens
+
+    def __post_init__(self) -> None:
+        _check_size(self.schema, "the reply's schema")
+
+
+def _check_size(schema: object, what: str) -> None:
+    if len(json.dumps(schema)) > MOST_SCHEMA_BYTES:
+        raise RequestError(f"The limit on {what} is {MOST_SCHEMA_BYTES >> 20} MiB of JSON.", status=413)

@@ -34,7 +34,7 @@ Width = Annotated[PositiveInt, AfterValidator(_whole_groups)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
-class Attention(BaseModel, frozen=True):
+class Attention(BaseModel, frozen=True, allow_inf_nan=False):
     """A kind of attention: Gemma 4 has a sliding and a full one."""
 
     head_size: Width
@@ -49,7 +49,7 @@ class Layer(BaseModel, frozen=True):
     kv_layer: NonNegativeInt  # the layer whose keys and values it reads: itself or a donor
 
 
-class ModelConfig(BaseModel, frozen=True):
+class ModelConfig(BaseModel, frozen=True, allow_inf_nan=False):
     family: Literal["gemma4", "llama"]
     vocabulary: PositiveInt
     hidden: Width
@@ -106,7 +106,7 @@ class ModelConfig(BaseModel, frozen=True):
         return shapes
 
 
-class SamplingDefaults(BaseModel, frozen=True):
+class SamplingDefaults(BaseModel, frozen=True, allow_inf_nan=False):
     temperature: NonNegativeFloat | None = None
     top_k: int | None = None
     top_p: Fraction | None = None

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from iron_serve.weights.config import Attention, ModelConfig, rope_frequencies, stack_layers, unsupported
 
@@ -17,6 +18,10 @@ REFUSED_FLAGS = {
     "rope_interleaved": "interleaved RoPE",
     "quantization_config": "a safetensors checkpoint with its own quantisation (use the GGUF or the bf16 one)",
 }
+COUNTS = (  # those that are computed with here; ModelConfig checks the rest
+    *("num_hidden_layers", "num_kv_shared_layers", "num_attention_heads"),
+    *("hidden_size", "intermediate_size", "head_dim", "global_head_dim"),
+)
 GEMMA4_ROPE: dict[str, dict[str, Any]] = {
     "sliding_attention": {"rope_theta": 1e4},
     "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
@@ -27,6 +32,7 @@ def model_config(config: dict[str, Any]) -> ModelConfig:
     if config.get("model_type") not in FAMILIES:
         raise unsupported(f"the model type {config.get('model_type')!r}")
     family, c = FAMILIES[config["model_type"]], config | config.get("text_config", {})
+    c |= TypeAdapter(dict[str, int | None]).validate_python({key: c[key] for key in COUNTS if key in c})
     _refuse_variants(family, c)
     count, shared = c["num_hidden_layers"], c.get("num_kv_shared_layers") or 0
     each = _gemma4_attentions(c) if family == "gemma4" else [_llama_attention(c)] * count

@@ -87,3 +87,13 @@ def test_the_key_as_each_protocol_sends_it(serve_scripted):
 )
 def test_limits_of_structure(server, extra, status):
     assert server.http.post("/v1/completions", content=f'{{"extra": {extra}, "prompt": "[a"}}').status_code == status
+
+
+def test_huge_schemas_are_refused(server):
+    schema = {"enum": ["x" * 1000] * 2200}
+    for fields in (
+        {"tools": [{"type": "function", "function": {"name": "f", "parameters": schema}}]},
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}},
+    ):
+        response = server.chat(**fields)
+        assert (response.status_code, "2 MiB" in response.text) == (413, True)

@@ -29,7 +29,7 @@ def test_metrics_and_the_log_count_and_never_quote(tiny_folders, caplog):
         for _ in range(2):
             client.complete("secret" * 5, max_tokens=40, logit_bias={"9": 100})
         client.http.get("/secret")
-        wait_until(lambda: len([r for r in caplog.records if "/health" not in r.message]) == 3)
+        wait_until(lambda: caplog.text.count("/v1/completions 200") == 2 and "(no route) 404" in caplog.text)
         got = metrics(client)
         assert "CPU" in client.http.get("/health").json()["device"]
     assert [got["tokens_total", kind] for kind in ("prompt", "cached", "generated")] == [62, 30, 80]

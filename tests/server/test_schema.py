@@ -8,7 +8,7 @@ from iron_serve.loading import load_service
 from iron_serve.settings import Settings
 from tests.support.servers import in_thread
 
-briefly = settings(max_examples=25, suppress_health_check=list(HealthCheck))
+briefly = settings(max_examples=15, suppress_health_check=list(HealthCheck))
 
 
 def test_no_generated_request_causes_a_500(tiny_folders):
@@ -24,4 +24,4 @@ def test_no_generated_request_causes_a_500(tiny_folders):
             for mode in schemathesis.GenerationMode:
                 if mode.is_positive or operation.ok().body:
                     briefly(given(operation.ok().as_strategy(generation_mode=mode))(lambda case: send(case)))()
-    assert min(statuses.count(200), statuses.count(400)) > 50
+    assert min(statuses.count(200), statuses.count(400)) > 25

@@ -115,7 +115,8 @@ def test_larger_gemmas_are_refused_by_name(size, cause, gemma4_file):
         ({"hidden_size": 128}, r"token_embd has the shape \(500, 96\)"),
         ({"num_hidden_layers": 4}, "lacks the tensor blk.3"),
         ({"num_hidden_layers": 2}, "has 3 layers"),
-        ({"num_hidden_layers": "three"}, "bad config"),
+        ({"num_hidden_layers": "three"}, "num_hidden_layers Input should be a valid integer"),
+        ({"rms_norm_eps": float("inf")}, "epsilon Input should be a finite number"),
         ({"num_key_value_heads": 4}, "cannot share 4 KV heads"),
     ],
 )
@@ -151,6 +152,12 @@ def test_nan_weights_are_named(bits, tmp_path):
     tensors["model.layers.1.mlp.up_proj.weight"][5, 5] = np.nan
     with pytest.raises(StartupError, match=r"blk\.1\.ffn_up"):
         load_weights(tiny.write_folder(tmp_path, "llama", tensors=tensors), bits)
+
+
+@pytest.mark.parametrize("spell", [float, str])
+def test_counts_spelt_another_way(spell):
+    clean = tiny.CONFIGS["e2b"]
+    assert model_config({k: spell(v) if type(v) is int else v for k, v in clean.items()}) == model_config(clean)
 
 
 def test_files_saved_by_windows_editors(tiny_folders, tmp_path):
