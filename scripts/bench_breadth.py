@@ -2,11 +2,14 @@
 
     python -m scripts.bench_breadth MODEL [--long TOKENS]
 
-The client runs in this process, so its own time counts against the server.
+The client is curl, so that it does not compete for this process's GIL.
 """
 
 import argparse
+import json
+import os
 import random
+import subprocess
 import threading
 import time
 from itertools import pairwise
@@ -55,9 +58,9 @@ class Breadth:
 
     def time(self, name: str, protocol: str, messages: Any, extra: Any = None, **options: Any) -> None:
         body = body_for(protocol, messages, REPLY, temperature=1, **options) | (extra or {})
-        self.in_model, started = 0.0, time.perf_counter()
-        self.client.http.post(PROTOCOLS[protocol], json=body, timeout=3600).raise_for_status()
-        taken = time.perf_counter() - started
+        self.in_model, url = 0.0, self.client.url + PROTOCOLS[protocol]
+        curl = ["curl", "-sf", "-o", os.devnull, "-w", "%{time_total}", "--data-binary", "@-", url]
+        taken = float(subprocess.check_output(curl, input=json.dumps(body), text=True))
         print(f"{name:36}{protocol:10}{taken:7.2f} s{1 - self.in_model / taken:7.1%} outside the model", flush=True)
 
     def features(self) -> None:
@@ -103,7 +106,8 @@ def main() -> None:
     with in_thread(lambda: service) as client:
         breadth = Breadth(client, service.engine.model)
         breadth.features()
-        breadth.long_prompt(arguments.long)
+        if arguments.long:
+            breadth.long_prompt(arguments.long)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ TASKS = {
     "explain": ("Explain how vaccines work.", 0.7),
     "invent": ("Write a story about a fox.", 1.0),
 }
-ROUNDS, MOST_TOKENS = 7, 256
+ROUNDS, MOST_TOKENS = 15, 256
 
 
 async def decode(service: Service, prompt: str, temperature: float, seed: int) -> tuple[str, float]:

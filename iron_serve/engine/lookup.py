@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 # How often a guess is right, by the length of the match behind it, until the sequence's own record says otherwise.
-PRIOR = (0.0, 0.1, 0.25, 0.4, 0.5, 0.6, 0.7, 0.75, 0.85)
+PRIOR = (0.0, 0.05, 0.12, 0.25, 0.4, 0.55, 0.65, 0.75, 0.85)
 PRIOR_WEIGHT, MEMORY = 3, 0.95
 LONGEST = len(PRIOR) - 1
 LOOK_BACK = 32

@@ -143,6 +143,6 @@ def largest(values: np.ndarray, count: int) -> np.ndarray:
 
 def logprobs(logits: np.ndarray, token: int, count: int) -> Logprobs:
     peak = logits.max()
-    log_total = float(peak) + float(np.log(np.exp(logits - peak).sum(dtype=np.float64)))
+    log_total = float(peak) + float(np.log(np.exp(shifted := logits - peak, out=shifted).sum()))
     top = sorted(largest(logits, count).tolist(), key=lambda i: -logits[i])[:count] if count else []
     return Logprobs(float(logits[token]) - log_total, [(i, float(logits[i]) - log_total) for i in top])
