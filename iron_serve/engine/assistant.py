@@ -8,6 +8,7 @@ import numpy as np
 
 from iron_serve.engine.buffers import Buffers
 from iron_serve.engine.graph import LayerGraph
+from iron_serve.engine.inputs import Inputs
 from iron_serve.engine.kv import PageList
 from iron_serve.engine.sampling import largest
 from iron_serve.engine.sequence import Sequence
@@ -28,7 +29,7 @@ class Assistant:
         self._assistant, self._device, self.final_states = assistant, device, final_states
         weights, config = assistant.weights, assistant.weights.config
         self._buffers = buffers = Buffers(config, 1, 0, context)
-        self._frequencies = [np.array(attention.frequencies) for attention in config.attentions]
+        self._inputs = Inputs(weights)
         self._input = Activations.empty(1, weights.matrices["pre_projection"].inputs)
         self._embedding, self._state = np.split(self._input.floats, 2, axis=1)
         self._output = Activations.empty(1, config.hidden)
@@ -49,11 +50,9 @@ class Assistant:
         """Yield each guess after the token at `position`, which is not in `kv` yet, and its candidates' logits."""
         assistant, buffers = self._assistant, self._buffers
         buffers.positions[0], self._state[0] = position - 1, state
-        for kind, frequencies in enumerate(self._frequencies):
-            buffers.page_tables[kind][0] = kv[kind].table.ctypes.data
-            buffers.rotations[kind][0] = np.concatenate(
-                [np.cos(position * frequencies), np.sin(position * frequencies)]
-            )
+        for kind, pages in enumerate(kv):
+            buffers.page_tables[kind][0] = pages.table.ctypes.data
+            buffers.rotations[kind][:] = self._inputs.rotation(kind, position)
         while True:
             self._embedding[:] = assistant.weights.tables["token_embd"].lookup(np.array([token])) * math.sqrt(
                 len(state)
