@@ -22,11 +22,11 @@ from iron_serve.kernels.tiles import (
 
 GROUP = 32
 
-# A group's record: 32 int8 codes, then these. Weight codes are unsigned, so a sum of products starts from
-# -zero * (sum of the inputs' codes); that is worked out here, once, for the zero of each layout.
-SCALE = 32  # float32
-TOTAL = 36  # float32: scale * sum of the codes, which a weight's minimum multiplies
-START_4_BIT, START_8_BIT, START_6_BIT = 40, 44, 48  # int32; the last is two, one for each half of the group
+# A group's record: 32 int8 codes, then these floats. Weight codes are unsigned, so a sum of products is too
+# large by zero * (sum of the inputs); the offset for that is worked out here, once, for the zero of each layout.
+SCALE = 32
+TOTAL = 36  # scale * sum of the codes, which a weight's minimum multiplies
+OFFSET_4_BIT, OFFSET_8_BIT, OFFSET_6_BIT = 40, 44, 48  # the last is two, one for each half of the group
 RECORD = 56
 
 SMALLEST_PEAK = 1e-30  # keeps the reciprocal of an all-zero group finite
@@ -54,12 +54,12 @@ def quantize_span(floats: Floats, records: Bytes, start: int, stop: int) -> None
         scale, inverse = peak * (1 / 127), 127.0 / peak
         low, high = rint(load(x, 16) * inverse), rint(load(x + 16, 16) * inverse)
         low_sum, high_sum = row_sum(low), row_sum(high)
-        total = low_sum + high_sum
+        total = (low_sum + high_sum) * scale
         store(record, low_byte(to_int(low)))
         store(record + 16, low_byte(to_int(high)))
         store(record + SCALE, scale)
-        store(record + TOTAL, scale * total)
-        store(record + START_4_BIT, to_int(total) * -8)
-        store(record + START_8_BIT, to_int(total) * -128)
-        store(record + START_6_BIT, to_int(low_sum) * -32)
-        store(record + START_6_BIT + 4, to_int(high_sum) * -32)
+        store(record + TOTAL, total)
+        store(record + OFFSET_4_BIT, total * -8)
+        store(record + OFFSET_8_BIT, total * -128)
+        store(record + OFFSET_6_BIT, low_sum * scale * -32)
+        store(record + OFFSET_6_BIT + 4, high_sum * scale * -32)

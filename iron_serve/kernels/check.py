@@ -36,8 +36,9 @@ class Check:
     def products(self) -> Comparisons:
         # The row counts reach every tile height. Extreme codes and activations would overflow a sum that is too narrow.
         for layout, extreme, count in product(LAYOUTS.values(), (False, True), (1, 2, 3, 4, 8, 23)):
-            x, out = self.activations(count, 512), self.normal(count, 96)
-            matrix = self.matrix(layout, 96, 512)
+            outputs = 96 if count > 1 else 672  # enough for a thread to claim more panels than it has streams
+            x, out = self.activations(count, 512), self.normal(count, outputs)
+            matrix = self.matrix(layout, outputs, 512)
             if extreme:
                 x.floats[:] = np.resize([3, -3], (count, 1))
                 matrix.codes[0::2], matrix.codes[1::2] = 2**layout.bits - 1, 0

@@ -13,16 +13,16 @@ from iron_serve.kernels.panels import STEP_BYTES, Layout
 from iron_serve.kernels.tiles import Function, TileType, lowered, primitive
 
 
-def group_dot(isa: Isa, layout: Layout, lanes: int) -> Function:
-    """Return `dot(start, codes, inputs, stride)`: a column of starts plus each row's int8 inputs times the codes."""
+def group_dot(isa: Isa, layout: Layout, rows: int, lanes: int) -> Function:
+    """Return `dot(codes, inputs, stride)`: each row's int8 inputs times the codes."""
 
-    def emitter(b: ir.IRBuilder, start: ir.Value, codes: ir.Value, inputs: ir.Value, stride: ir.Value) -> ir.Value:
-        sums = [emit.pick(b, row, [0] * lanes) for row in cgutils.unpack_tuple(b, start)]
-        group = _Group(b, isa, layout, lanes, codes, emit.rows(b, inputs, stride, len(sums)))
+    def emitter(b: ir.IRBuilder, codes: ir.Value, inputs: ir.Value, stride: ir.Value) -> ir.Value:
+        sums = [ir.VectorType(I32, lanes)(None)] * rows
+        group = _Group(b, isa, layout, lanes, codes, emit.rows(b, inputs, stride, rows))
         return cgutils.pack_array(b, group.add_by_quads(sums) if isa.sums_quads else group.add_by_pairs(sums))
 
-    def dot(_: Any, start: Any, codes: Any, inputs: Any, stride: Any) -> Any:
-        return lowered(TileType(types.int32, start.rows, lanes), emitter, start, codes, inputs, stride)
+    def dot(_: Any, codes: Any, inputs: Any, stride: Any) -> Any:
+        return lowered(TileType(types.int32, rows, lanes), emitter, codes, inputs, stride)
 
     return primitive(dot)
 
@@ -81,7 +81,7 @@ class _Group:
 
     def quads(self, sums: ir.Value, codes: ir.Value, inputs: ir.Value) -> ir.Value:
         if self.native:
-            return self.instruction("avx512.vpdpbusd.512", 512, I32, sums, codes, inputs)
+            return self.pinned(self.instruction("avx512.vpdpbusd.512", 512, I32, sums, codes, inputs), 512)
         even, odd = (self.widen(products, 1) for products in self.products(codes, inputs))
         return self.b.add(sums, self.b.add(even, odd))
 
@@ -89,10 +89,12 @@ class _Group:
         b = self.b
         if not self.native:
             return b.add(sums, b.add(*self.products(codes, inputs)))
-        sums = b.add(sums, self.instruction("avx2.pmadd.ub.sw", 256, I16, codes, inputs))
-        # Empty assembly pins each sum in place. Without it LLVM regroups the additions and spills a third of its work.
-        registers = emit.split(b, sums, self.lanes // 8)
-        return emit.join(b, [b.asm(ir.FunctionType(x.type, [x.type]), "", "=x,0", [x], True) for x in registers])
+        return self.pinned(b.add(sums, self.instruction("avx2.pmadd.ub.sw", 256, I16, codes, inputs)), 256)
+
+    def pinned(self, sums: ir.Value, register_bits: int) -> ir.Value:
+        """Empty assembly keeps the work in the order written. LLVM's own order spills up to a third of it."""
+        b, registers = self.b, emit.split(self.b, sums, 32 * self.lanes // register_bits)
+        return emit.join(b, [b.asm(ir.FunctionType(x.type, [x.type]), "", "=v,0", [x], True) for x in registers])
 
     def widen(self, narrow: ir.Value, factor: int) -> ir.Value:
         if self.native:

@@ -9,7 +9,7 @@ from iron_serve.kernels.activations import GROUP, RECORD, SCALE, TOTAL, Activati
 from iron_serve.kernels.dot import group_dot
 from iron_serve.kernels.isa import Isa
 from iron_serve.kernels.launch import Call, Kernel, row_stride
-from iron_serve.kernels.numerics import from_bf16, from_half
+from iron_serve.kernels.numerics import from_half
 from iron_serve.kernels.panels import BF16, PANEL, Layout, Matrix
 from iron_serve.kernels.tiles import (
     Bytes,
@@ -17,9 +17,13 @@ from iron_serve.kernels.tiles import (
     Function,
     extend_half,
     fma,
+    from_bits,
     inlined,
+    interleave,
     load,
     load_column,
+    load_rows,
+    local_floats,
     pointer,
     prefetch,
     store_rows,
@@ -28,10 +32,9 @@ from iron_serve.kernels.tiles import (
 )
 
 LINE = 64
-PREFETCH_DISTANCE = 4096  # bytes ahead of a lone tile, which streams its weights from memory
 BAND_BYTES = 400_000  # a band of rows stays in L2 while the panels pass over it
 BAND_MULTIPLE = 24  # of every tile's height
-STARTS = {4: activations.START_4_BIT, 6: activations.START_6_BIT, 8: activations.START_8_BIT}
+OFFSETS = {4: activations.OFFSET_4_BIT, 6: activations.OFFSET_6_BIT, 8: activations.OFFSET_8_BIT}
 
 
 def matmul(isa: Isa, x: Activations, matrix: Matrix, out: np.ndarray) -> Call:
@@ -48,18 +51,19 @@ def matmul(isa: Isa, x: Activations, matrix: Matrix, out: np.ndarray) -> Call:
 
 @cache
 def matmul_kernel(isa: Isa, layout: Layout) -> Kernel:
-    product = panel_product(isa, layout)
+    product, streams = panel_product(isa, layout), isa.streams
 
     def multiply(
         first: int, last: int, _: Bytes,
         out: Floats, out_stride: int, x: Bytes, x_stride: int, rows: int, band: int,
         weights: Bytes, panels: int, panel_bytes: int, inputs: int,
     ) -> None:  # fmt: skip
-        for unit in range(first, last):
+        together = streams if rows == 1 else 1
+        for unit in range(first, last, together):
             row, panel = unit // panels * band, unit % panels
             product(
                 out + row * out_stride + panel * PANEL, out_stride, x + row * x_stride, x_stride, min(band, rows - row),
-                weights + panel * panel_bytes, inputs, panel_bytes,
+                weights + panel * panel_bytes, min(together, last - unit), panel_bytes, inputs,
             )  # fmt: skip
 
     return Kernel(multiply, isa.name, layout.name)
@@ -67,8 +71,8 @@ def matmul_kernel(isa: Isa, layout: Layout) -> Kernel:
 
 @cache
 def panel_product(isa: Isa, layout: Layout) -> Function:
-    """Return a function that multiplies any number of rows by one panel, and meanwhile prefetches what follows it."""
-    heights = isa.float_rows if layout is BF16 else isa.integer_rows
+    """Return a function that multiplies any number of rows by some panels, and meanwhile prefetches what follows."""
+    heights, reach = isa.float_rows if layout is BF16 else isa.integer_rows, isa.reach
     tall, medium, short, single = (*heights, 1, 1)[:4]
     make = _float_tile if layout is BF16 else _integer_tile
     tiles = {rows: make(isa, layout, rows, PANEL if rows == 1 else isa.lanes) for rows in heights}
@@ -76,20 +80,22 @@ def panel_product(isa: Isa, layout: Layout) -> Function:
 
     @inlined
     def product(
-        out: Floats, out_stride: int, x: Bytes, x_stride: int, rows: int, panel: Bytes, inputs: int, panel_bytes: int
-    ) -> None:
+        out: Floats, out_stride: int, x: Bytes, x_stride: int, rows: int,
+        weights: Bytes, panels: int, panel_bytes: int, inputs: int,
+    ) -> None:  # fmt: skip
         passes = (rows + tall - 1) // tall
         # Several passes each fetch their share of the next panel.
-        ahead, pace = panel + (PREFETCH_DISTANCE if passes == 1 else panel_bytes), (LINE + passes - 1) // passes
+        ahead, pace = weights + (reach // panels if passes == 1 else panel_bytes), (LINE + passes - 1) // passes
         while rows > 0:
+            operands = out, out_stride, x, x_stride, weights, panels, panel_bytes, inputs, ahead, pace
             if rows >= tall and rows != 2 * medium:
-                done = tall_tile(out, out_stride, x, x_stride, panel, inputs, ahead, pace)
+                done = tall_tile(*operands)
             elif rows >= medium:
-                done = medium_tile(out, out_stride, x, x_stride, panel, inputs, ahead, pace)
+                done = medium_tile(*operands)
             elif rows >= short:
-                done = short_tile(out, out_stride, x, x_stride, panel, inputs, ahead, pace)
+                done = short_tile(*operands)
             else:
-                done = single_tile(out, out_stride, x, x_stride, panel, inputs, ahead, pace)
+                done = single_tile(*operands)
             out, x, rows = out + done * out_stride, x + done * x_stride, rows - done
             ahead = ahead + panel_bytes * pace // LINE
 
@@ -97,55 +103,70 @@ def panel_product(isa: Isa, layout: Layout) -> Function:
 
 
 def _float_tile(_: Isa, layout: Layout, rows: int, lanes: int) -> Function:
+    pairs = lanes // 2  # a 32-bit word holds two weights, and one instruction widens either
+
     @inlined
     def tile(
-        out: Floats, out_stride: int, x: Bytes, x_stride: int, panel: Bytes, inputs: int, ahead: Bytes, pace: int
-    ) -> int:
-        for lane in range(0, PANEL, lanes):
-            total, weights = zeros(rows, lanes), pointer(panel, np.uint16) + lane
-            for k in range(inputs):
-                prefetch(ahead + k * pace)
-                column = load_column(pointer(x, np.float32) + k, x_stride >> 2, rows)
-                total = fma(column, from_bf16(load(weights + k * PANEL, lanes)), total)
-            store_rows(out + lane, total, out_stride)
+        out: Floats, out_stride: int, x: Bytes, x_stride: int,
+        weights: Bytes, panels: int, panel_bytes: int, inputs: int, ahead: Bytes, pace: int,
+    ) -> int:  # fmt: skip
+        for panel in range(panels):
+            for lane in range(0, PANEL, lanes):
+                even, odd, strip = zeros(rows, pairs), zeros(rows, pairs), weights + panel * panel_bytes + 2 * lane
+                for k in range(inputs):
+                    prefetch(ahead + panel * panel_bytes + k * pace)
+                    column = load_column(pointer(x, np.float32) + k, x_stride >> 2, rows)
+                    both = load(pointer(strip + 2 * k * PANEL, np.int32), pairs)
+                    even, odd = fma(column, from_bits(both << 16), even), fma(column, from_bits(both & -65536), odd)
+                store_rows(out + panel * PANEL + lane, interleave(even, odd), out_stride)
         return rows
 
     return tile
 
 
 def _integer_tile(isa: Isa, layout: Layout, rows: int, lanes: int) -> Function:
-    dot, widen = group_dot(isa, layout, lanes), extend_half if isa.features else from_half
-    block, block_bytes, header_bytes, group = layout.block, layout.block_bytes, layout.header_bytes, layout.group
-    has_minimums, has_subscales, start = layout.has_minimums, block > group, STARTS[layout.bits]
-    group_bytes, lines = PANEL * group * layout.bits // 8, -(-block_bytes * group // block // LINE)
+    dot, widen = group_dot(isa, layout, rows, lanes), extend_half if isa.features else from_half
+    parts, block_bytes, header_bytes = layout.block // layout.group, layout.block_bytes, layout.header_bytes
+    has_minimums, offset, group = layout.has_minimums, OFFSETS[layout.bits], layout.group
+    group_bytes, lines = PANEL * group * layout.bits // 8, -(-block_bytes // parts * lanes // PANEL // LINE)
+    # A strip is the tile's width of a panel. Strips take turns at each group, so that memory is read in streams.
+    streams, across = isa.streams if rows == 1 else 1, PANEL // lanes
+    room = rows * streams * PANEL
 
     @inlined
     def tile(
-        out: Floats, out_stride: int, x: Bytes, x_stride: int, panel: Bytes, inputs: int, ahead: Bytes, pace: int
-    ) -> int:
-        words = x_stride >> 2
-        for lane in range(0, PANEL, lanes):
-            total = zeros(rows, lanes)
-            for index in range(inputs // block):
-                header = panel + index * block_bytes
+        out: Floats, out_stride: int, x: Bytes, x_stride: int,
+        weights: Bytes, panels: int, panel_bytes: int, inputs: int, ahead: Bytes, pace: int,
+    ) -> int:  # fmt: skip
+        totals, strips, words = local_floats(room), panels * across if streams > 1 else across, x_stride >> 2
+        for strip in range(strips):
+            store_rows(totals + strip * rows * lanes, zeros(rows, lanes), lanes)
+        for index in range(inputs // group):
+            block, part, half = index // parts, index % parts, index * group % GROUP // 16
+            record = x + index * group // GROUP * RECORD
+            for strip in range(strips):
+                panel, lane, mine = strip // across * panel_bytes, strip % across * lanes, totals + strip * rows * lanes
+                header = weights + panel + block * block_bytes
+                for line in range(lines):
+                    prefetch(ahead + panel + (strip % across * lines + line) * LINE)
+                sums = dot(header + header_bytes + part * group_bytes + 4 * lane, record + 16 * half, x_stride)
                 halves = pointer(header, np.uint16) + lane
-                for part in range(block // group):
-                    for line in range(lines):
-                        prefetch(ahead + (index * (block_bytes // LINE) + part * lines + line) * pace)
-                    record = x + (index * (block // GROUP) + part * group // GROUP) * RECORD
-                    half = part * group % GROUP // 16
-                    starts = load_column(pointer(record + start, np.int32) + half, words, rows)
-                    codes = header + header_bytes + part * group_bytes + 4 * lane
-                    sums = dot(starts * 0 if has_minimums else starts, codes, record + 16 * half, x_stride)
-                    scales = widen(load(halves, lanes))
-                    if has_subscales:
-                        scales = scales * to_float(load(pointer(header, np.int8) + (2 + part) * PANEL + lane, lanes))
-                    scales_of_rows = load_column(pointer(record + SCALE, np.float32), words, rows)
-                    total = fma(to_float(sums), scales * scales_of_rows, total)
-                    if has_minimums:
-                        totals_of_rows = load_column(pointer(record + TOTAL, np.float32), words, rows)
-                        total = fma(widen(load(halves + PANEL, lanes)), totals_of_rows, total)
-            store_rows(out + lane, total, out_stride)
+                scales = widen(load(halves, lanes))
+                if parts > 1:
+                    scales = scales * to_float(load(pointer(header, np.int8) + (2 + part) * PANEL + lane, lanes))
+                scales_of_rows = load_column(pointer(record + SCALE, np.float32), words, rows)
+                total = load_rows(mine, lanes, rows, lanes)
+                if has_minimums:
+                    total = fma(to_float(sums) * scales_of_rows, scales, total)
+                    totals_of_rows = load_column(pointer(record + TOTAL, np.float32), words, rows)
+                    total = fma(widen(load(halves + PANEL, lanes)), totals_of_rows, total)
+                else:
+                    offsets = load_column(pointer(record + offset, np.float32) + half, words, rows)
+                    total = fma(fma(to_float(sums), scales_of_rows, offsets), scales, total)
+                store_rows(mine, total, lanes)
+            ahead = ahead + block_bytes // parts * pace // LINE
+        for strip in range(strips):
+            store_rows(out + strip * lanes, load_rows(totals + strip * rows * lanes, lanes, rows, lanes), out_stride)
         return rows
 
     return tile

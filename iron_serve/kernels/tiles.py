@@ -108,6 +108,19 @@ def pointer(_: Any, address: Any, dtype: Any) -> Any:
 
 
 @primitive
+def local_floats(_: Any, count: Any) -> Any:
+    """Return floats on the stack. LLVM keeps them in registers if every index is a constant."""
+
+    def emitter(b: ir.IRBuilder, _: ir.Value) -> ir.Value:
+        with b.goto_entry_block():
+            floats = b.alloca(ir.ArrayType(ir.FloatType(), count.literal_value))
+        floats.align = 64
+        return cgutils.gep(b, floats, 0, 0)
+
+    return lowered(types.CPointer(types.float32), emitter, count)
+
+
+@primitive
 def prefetch(_: Any, source: Any) -> Any:
     def emitter(b: ir.IRBuilder, source: ir.Value) -> None:
         read, keep_near, data = emit.I32(0), emit.I32(3), emit.I32(1)
@@ -137,6 +150,16 @@ def load_column(_: Any, source: Any, stride: Any, rows: Any) -> Any:
         return cgutils.pack_array(b, [emit.read(b, p, tile.vector) for p in emit.rows(b, source, stride, tile.rows)])
 
     return lowered(tile, emitter, source, stride, rows)
+
+
+@primitive
+def load_rows(_: Any, source: Any, stride: Any, rows: Any, lanes: Any) -> Any:
+    tile = TileType(source.dtype, rows.literal_value, lanes.literal_value)
+
+    def emitter(b: ir.IRBuilder, source: ir.Value, stride: ir.Value, *_: ir.Value) -> ir.Value:
+        return cgutils.pack_array(b, [emit.read(b, p, tile.vector) for p in emit.rows(b, source, stride, tile.rows)])
+
+    return lowered(tile, emitter, source, stride, rows, lanes)
 
 
 def _write(b: ir.IRBuilder, target: ir.Value, tile: ir.Value, stride: ir.Value = emit.I64(0)) -> None:  # noqa: B008
@@ -179,6 +202,12 @@ def extend_half(_: Any, x: Any) -> Any:
         return b.fpext(b.bitcast(row, ir.VectorType(ir.HalfType(), x.lanes)), ir.VectorType(ir.FloatType(), x.lanes))
 
     return _rowwise(emitter, x, element=types.float32)
+
+
+@primitive
+def interleave(_: Any, even: Any, odd: Any) -> Any:
+    order = [lane // 2 + lane % 2 * even.lanes for lane in range(2 * even.lanes)]
+    return _rowwise(lambda b, x, y: emit.pick(b, x, order, y), even, odd, lanes=2 * even.lanes)
 
 
 def _llvm(name: str) -> Emitter:

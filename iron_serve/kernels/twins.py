@@ -32,13 +32,13 @@ def matmul(x: Array, matrix: Codes) -> Array:
     total = np.zeros((len(x), len(matrix.codes)), np.float32)
     for k in range(0, x.shape[1], layout.group):
         inputs, row_scale = codes[:, k : k + layout.group], row_scales[:, k // GROUP, None]
-        sums = inputs @ (matrix.codes[:, k : k + layout.group].astype(np.int64) - layout.zero).T
+        sums = inputs @ matrix.codes[:, k : k + layout.group].astype(np.int64).T
+        row_total = row_scale * inputs.sum(axis=1, keepdims=True).astype(np.float32)
         scale = matrix.scales[:, k // layout.block].astype(np.float32)
         if matrix.subscales is not None:
             scale = scale * matrix.subscales[:, k // layout.group]
-        total = _fma(sums, scale * row_scale, total)
+        total = _fma(_fma(sums, row_scale, row_total * -layout.zero), scale, total)
         if matrix.minimums is not None:
-            row_total = row_scale * inputs.sum(axis=1, keepdims=True).astype(np.float32)
             total = _fma(matrix.minimums[:, k // layout.block], row_total, total)
     return total
 
