@@ -51,6 +51,7 @@ def load_service(settings: Settings) -> Service:
     log.info("Running on %s", placed.description)
     needed = (weights.nbytes + SERVER_BYTES) / 2**30
     log.info("Memory: about %.1f GiB, and up to %.1f GiB for the prefix cache", needed, cache_bytes / 2**30)
+    service.warm_up()
     return service
 
 

@@ -21,6 +21,10 @@ class Planner:
         self._markers = [tokenizer.controls.get(marker) for marker in (THOUGHT_START, THOUGHT_END, CALL_START)]
         self.can_think = None not in self._markers[:2]
 
+    def warm_up(self) -> None:
+        if self._carries_tools:
+            self._compiler.indexed_tokens()
+
     def plan(
         self, prompt: Prompt, tokens: list[int], options: Options
     ) -> list[tuple[ReplyGuide | None, ReplyParser | None]]:

@@ -1,6 +1,7 @@
 """A loaded model, as the wire protocols see it: prompts go in and a Generation comes out."""
 
 import asyncio
+import threading
 from collections import deque
 from collections.abc import AsyncIterator, Collection
 from functools import partial
@@ -39,6 +40,10 @@ class Service:
         self.can_call_tools = self._template.carries_tools
         self._planner = Planner(tokenizer, engine.model.vocabulary, text.stop_ids, self.can_call_tools)
         self.can_think = self._planner.can_think
+
+    def warm_up(self) -> None:
+        """Prepare, in the background, what the first request with tools or a schema would wait for."""
+        threading.Thread(target=self._planner.warm_up, name="warm-up", daemon=False).start()
 
     def check_name(self, name: str | None) -> None:
         if name and {name, name.removesuffix(":latest")}.isdisjoint(self._names):  # Ollama's clients add that tag

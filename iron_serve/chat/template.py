@@ -37,6 +37,20 @@ SHORTCUTS = {
 }
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Whether an attribute is safe depends only on its name and its owner's type. Asking anew is half of a render."""
+
+    def __init__(self) -> None:
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+        self._safe: dict[tuple[type, str], bool] = {}
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        key = type(obj), attr
+        if key not in self._safe:
+            self._safe[key] = super().is_safe_attribute(obj, attr, value)
+        return self._safe[key]
+
+
 class ChatTemplate:
     def __init__(self, text: TextConfig, tokenizer: Tokenizer) -> None:
         self._tokenizer, source = tokenizer, text.template or ""
@@ -45,9 +59,7 @@ class ChatTemplate:
         if all(slow in source for slow in SHORTCUTS):
             for slow, fast in SHORTCUTS.items():
                 source = source.replace(slow, fast)
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
+        environment = _Sandbox()
         environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)  # Jinja's own escapes for HTML
         environment.globals.update(bos_token=text.bos_token, eos_token=text.eos_token, raise_exception=_refuse)
         environment.globals.update(strftime_now=lambda pattern: datetime.now().strftime(pattern))

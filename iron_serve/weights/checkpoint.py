@@ -9,6 +9,7 @@ import numpy as np
 from gguf import GGMLQuantizationType
 
 from iron_serve.weights.config import ModelConfig, TextConfig
+from iron_serve.weights.quantize import q6_k_floats
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Tensor:
         return rows.reshape(count, self.row_bytes)
 
     def floats(self, raw: np.ndarray) -> np.ndarray:
-        return gguf.dequantize(raw, self.type)
+        return q6_k_floats(raw) if self.type is GGMLQuantizationType.Q6_K else gguf.dequantize(raw, self.type)
 
     def vector(self) -> np.ndarray:
         return self.floats(self.raw_rows(0, 1))[0]
@@ -65,5 +66,7 @@ class Table:
     def lookup(self, ids: np.ndarray) -> np.ndarray:
         if self._tensor.path.stat().st_mtime_ns != self._written:
             raise OSError(f"{self._tensor.path.name} has changed since it was loaded; restart the server")
+        if len(ids) == 1:
+            return self._tensor.lookup(ids)
         distinct, places = np.unique(ids, return_inverse=True)
         return self._tensor.lookup(distinct)[places]

@@ -51,6 +51,7 @@ def test_case_28_only_the_template_writes_control_tokens(gemma):
         (None, RequestError, "no chat template"),
         ("{{ raise_exception('roles must alternate') }}", RequestError, "roles must alternate"),
         ("{{ messages.__class__.__mro__ }}", RequestError, "unsafe"),
+        ("{{ namespace(pop=1).pop }}{{ messages.pop() }}", RequestError, "unsafe"),
         ("\n{% if %}", StartupError, "line 2"),
     ],
 )

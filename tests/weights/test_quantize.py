@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import gguf
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from iron_serve.kernels.activations import Activations
 from iron_serve.kernels.matmul import matmul
 from iron_serve.kernels.panels import Q4_0, Q4_1, Q6_K, Q8_0, pack
 from iron_serve.kernels.pool import Program
+from iron_serve.weights.checkpoint import Tensor
 from iron_serve.weights.quantize import round_to, split_blocks
 from tests.support.logits import relative_error
 
@@ -34,6 +37,7 @@ def test_gguf_blocks_run_as_they_are(layout, device):
     np.testing.assert_allclose(
         as_the_kernels_see(split_blocks(raw, layout), device), gguf.dequantize(raw, kind), 1e-6, 1e-5
     )
+    np.testing.assert_array_equal(Tensor(Path(), 0, kind, (70, 512)).floats(raw), gguf.dequantize(raw, kind))
 
 
 @pytest.mark.parametrize("layout", [Q4_0, Q8_0], ids=lambda layout: layout.name)

@@ -84,12 +84,14 @@ class Compiler:
             lines += [f'call: {start} "{CALL_LABEL}" ({named}) {end}', f"quote: {quote}", SHARED_RULES]
             lines += [rule for own in tools.values() if own for rule in own.rules]
         grammar = "\n".join([OPTIONS, f"start: {' | '.join(starts)}", *lines])
-        matcher = LLMatcher(self._tokens(), grammar.encode(errors="replace").decode(), log_level=0, limits=LIMITS)
+        matcher = LLMatcher(
+            self.indexed_tokens(), grammar.encode(errors="replace").decode(), log_level=0, limits=LIMITS
+        )
         matcher.compute_bitmask()  # some faults show only now
         return matcher
 
-    def _tokens(self) -> LLTokenizer:
-        """Built on first use: for Gemma it takes a second and some 20 MB."""
+    def indexed_tokens(self) -> LLTokenizer:
+        """Built once: for Gemma it takes a second and some 20 MB."""
         with self._trie_lock:
             if self._trie is None:
                 if not self._stop_ids:
