@@ -119,7 +119,9 @@ class Bench:
     def float_gemm(self) -> None:
         x, weights = self.activations(CHUNK, HIDDEN), RNG.standard_normal((HIDDEN, HIDDEN)).astype(bfloat16)
         a, bt, out = x.floats, weights.astype(np.float32), aligned((CHUNK, HIDDEN))
-        b, ours = np.ascontiguousarray(bt.T), Program([[matmul(self.device.isa, x, pack(Codes(BF16, weights)), out)]])
+        packed = self.matrix(BF16, HIDDEN, HIDDEN)  # on cache lines, as a model's weights are
+        packed.panels[:] = pack(Codes(BF16, weights)).panels
+        b, ours = np.ascontiguousarray(bt.T), Program([[matmul(self.device.isa, x, packed, out)]])
         want = a.astype(np.float64) @ b
         print(f"\nfloat GEMM, {CHUNK} x {HIDDEN} x {HIDDEN}")
         for name, function in {

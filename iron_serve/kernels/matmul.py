@@ -125,48 +125,52 @@ def _float_tile(_: Isa, layout: Layout, rows: int, lanes: int) -> Function:
 
 
 def _integer_tile(isa: Isa, layout: Layout, rows: int, lanes: int) -> Function:
+    """All the tile's strips of outputs take their turn at each group, so that each panel is read front to back."""
     dot, widen = group_dot(isa, layout, rows, lanes), extend_half if isa.features else from_half
     parts, block_bytes, header_bytes = layout.block // layout.group, layout.block_bytes, layout.header_bytes
     has_minimums, offset, group = layout.has_minimums, OFFSETS[layout.bits], layout.group
     group_bytes, lines = PANEL * group * layout.bits // 8, -(-block_bytes // parts * lanes // PANEL // LINE)
-    # A strip is the tile's width of a panel. Strips take turns at each group, so that memory is read in streams.
-    streams, across = isa.streams if rows == 1 else 1, PANEL // lanes
+    streams = isa.streams if rows == 1 else 1
     room = rows * streams * PANEL
+    if streams > 1 and layout.bits == 8:
+        lines = 0  # prefetching in bursts this long slows several streams by a sixth
+
+    @inlined
+    def add_group(totals: Floats, x: Bytes, x_stride: int, panel: Bytes, lane: int, index: int) -> None:
+        header, part, half = panel + index // parts * block_bytes, index % parts, index * group % GROUP // 16
+        record, halves, words = x + index * group // GROUP * RECORD, pointer(header, np.uint16) + lane, x_stride >> 2
+        sums = to_float(dot(header + header_bytes + part * group_bytes + 4 * lane, record + 16 * half, x_stride))
+        scales = widen(load(halves, lanes))
+        if parts > 1:
+            scales = scales * to_float(load(pointer(header, np.int8) + (2 + part) * PANEL + lane, lanes))
+        scales_of_rows = load_column(pointer(record + SCALE, np.float32), words, rows)
+        total = load_rows(totals, lanes, rows, lanes)
+        if has_minimums:
+            totals_of_rows = load_column(pointer(record + TOTAL, np.float32), words, rows)
+            total = fma(widen(load(halves + PANEL, lanes)), totals_of_rows, fma(sums * scales_of_rows, scales, total))
+        else:
+            offsets = load_column(pointer(record + offset, np.float32) + half, words, rows)
+            total = fma(fma(sums, scales_of_rows, offsets), scales, total)
+        store_rows(totals, total, lanes)
 
     @inlined
     def tile(
         out: Floats, out_stride: int, x: Bytes, x_stride: int,
         weights: Bytes, panels: int, panel_bytes: int, inputs: int, ahead: Bytes, pace: int,
     ) -> int:  # fmt: skip
-        totals, strips, words = local_floats(room), panels * across if streams > 1 else across, x_stride >> 2
-        for strip in range(strips):
-            store_rows(totals + strip * rows * lanes, zeros(rows, lanes), lanes)
+        totals, panels = local_floats(room), panels if streams > 1 else 1
+        for lane in range(0, panels * PANEL, lanes):
+            store_rows(totals + lane * rows, zeros(rows, lanes), lanes)
         for index in range(inputs // group):
-            block, part, half = index // parts, index % parts, index * group % GROUP // 16
-            record = x + index * group // GROUP * RECORD
-            for strip in range(strips):
-                panel, lane, mine = strip // across * panel_bytes, strip % across * lanes, totals + strip * rows * lanes
-                header = weights + panel + block * block_bytes
-                for line in range(lines):
-                    prefetch(ahead + panel + (strip % across * lines + line) * LINE)
-                sums = dot(header + header_bytes + part * group_bytes + 4 * lane, record + 16 * half, x_stride)
-                halves = pointer(header, np.uint16) + lane
-                scales = widen(load(halves, lanes))
-                if parts > 1:
-                    scales = scales * to_float(load(pointer(header, np.int8) + (2 + part) * PANEL + lane, lanes))
-                scales_of_rows = load_column(pointer(record + SCALE, np.float32), words, rows)
-                total = load_rows(mine, lanes, rows, lanes)
-                if has_minimums:
-                    total = fma(to_float(sums) * scales_of_rows, scales, total)
-                    totals_of_rows = load_column(pointer(record + TOTAL, np.float32), words, rows)
-                    total = fma(widen(load(halves + PANEL, lanes)), totals_of_rows, total)
-                else:
-                    offsets = load_column(pointer(record + offset, np.float32) + half, words, rows)
-                    total = fma(fma(to_float(sums), scales_of_rows, offsets), scales, total)
-                store_rows(mine, total, lanes)
+            for panel in range(panels):
+                for lane in range(0, PANEL, lanes):
+                    for line in range(lines):
+                        prefetch(ahead + panel * panel_bytes + lane * (lines * LINE // lanes) + line * LINE)
+                    mine = totals + (panel * PANEL + lane) * rows
+                    add_group(mine, x, x_stride, weights + panel * panel_bytes, lane, index)
             ahead = ahead + block_bytes // parts * pace // LINE
-        for strip in range(strips):
-            store_rows(out + strip * lanes, load_rows(totals + strip * rows * lanes, lanes, rows, lanes), out_stride)
+        for lane in range(0, panels * PANEL, lanes):
+            store_rows(out + lane, load_rows(totals + lane * rows, lanes, rows, lanes), out_stride)
         return rows
 
     return tile
