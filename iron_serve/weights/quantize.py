@@ -35,7 +35,7 @@ def split_blocks(raw: np.ndarray, layout: Layout) -> Codes:
 def q6_k_floats(raw: np.ndarray) -> np.ndarray:
     """The QAT release's embedding tables are read at every step, and this is four times as fast as `gguf`."""
     parts = split_blocks(raw, Q6_K)
-    assert parts.scales is not None
+    assert parts.scales is not None and parts.subscales is not None
     scales = parts.scales.astype(np.float32).repeat(Q6_K.block // Q6_K.group, axis=1) * parts.subscales
     steps = (parts.codes.view(np.int8) - Q6_K.zero).reshape(len(raw), -1, Q6_K.group)
     return (steps * scales[..., None]).reshape(len(raw), -1)

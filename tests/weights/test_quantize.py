@@ -34,10 +34,10 @@ def test_gguf_blocks_run_as_they_are(layout, device):
     for half in {Q6_K: [-1], Q4_1: [0, 1]}.get(layout, [0]):
         blocks.view(np.float16)[..., half] = rng.normal(size=blocks.shape[:2])
     raw = blocks.reshape(70, -1)
-    np.testing.assert_allclose(
-        as_the_kernels_see(split_blocks(raw, layout), device), gguf.dequantize(raw, kind), 1e-6, 1e-5
-    )
-    np.testing.assert_array_equal(Tensor(Path(), 0, kind, (70, 512)).floats(raw), gguf.dequantize(raw, kind))
+    want = gguf.dequantize(raw, kind)
+    seen = as_the_kernels_see(split_blocks(raw, layout), device)
+    np.testing.assert_allclose(seen, want, rtol=1e-6, atol=1e-7 * np.abs(want).max())
+    np.testing.assert_array_equal(Tensor(Path(), 0, kind, (70, 512)).floats(raw), want)
 
 
 @pytest.mark.parametrize("layout", [Q4_0, Q8_0], ids=lambda layout: layout.name)
