@@ -92,13 +92,9 @@ class _Group:
         return self.pinned(b.add(sums, self.instruction("avx2.pmadd.ub.sw", 256, I16, codes, inputs)), 256)
 
     def pinned(self, sums: ir.Value, register_bits: int) -> ir.Value:
-        """Empty assembly keeps LLVM from regrouping the sums, which spills a third of its work.
-
-        The taller tiles of AVX-512 also need their loads kept in the order written.
-        """
+        """Empty assembly keeps the work in the order written. LLVM's own order spills up to a third of it."""
         b, registers = self.b, emit.split(self.b, sums, 32 * self.lanes // register_bits)
-        in_order = register_bits == 512
-        return emit.join(b, [b.asm(ir.FunctionType(x.type, [x.type]), "", "=v,0", [x], in_order) for x in registers])
+        return emit.join(b, [b.asm(ir.FunctionType(x.type, [x.type]), "", "=v,0", [x], True) for x in registers])
 
     def widen(self, narrow: ir.Value, factor: int) -> ir.Value:
         if self.native:

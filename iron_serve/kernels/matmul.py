@@ -132,8 +132,6 @@ def _integer_tile(isa: Isa, layout: Layout, rows: int, lanes: int) -> Function:
     group_bytes, lines = PANEL * group * layout.bits // 8, -(-block_bytes // parts * lanes // PANEL // LINE)
     streams = isa.streams if rows == 1 else 1
     room = rows * streams * PANEL
-    if streams > 1 and layout.bits == 8:
-        lines = 0  # prefetching in bursts this long slows several streams by a sixth
 
     @inlined
     def add_group(totals: Floats, x: Bytes, x_stride: int, panel: Bytes, lane: int, index: int) -> None:
@@ -162,10 +160,11 @@ def _integer_tile(isa: Isa, layout: Layout, rows: int, lanes: int) -> Function:
         for lane in range(0, panels * PANEL, lanes):
             store_rows(totals + lane * rows, zeros(rows, lanes), lanes)
         for index in range(inputs // group):
-            for panel in range(panels):
-                for lane in range(0, PANEL, lanes):
-                    for line in range(lines):
+            for lane in range(0, PANEL, lanes):
+                for line in range(lines):  # line by line across the streams: bursts in one are up to a tenth slower
+                    for panel in range(panels):
                         prefetch(ahead + panel * panel_bytes + lane * (lines * LINE // lanes) + line * LINE)
+                for panel in range(panels):
                     mine = totals + (panel * PANEL + lane) * rows
                     add_group(mine, x, x_stride, weights + panel * panel_bytes, lane, index)
             ahead = ahead + block_bytes // parts * pace // LINE

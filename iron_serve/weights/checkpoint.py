@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import gguf
@@ -10,6 +11,8 @@ from gguf import GGMLQuantizationType
 
 from iron_serve.weights.config import ModelConfig, TextConfig
 from iron_serve.weights.quantize import q6_k_floats
+
+RECENT_ROWS = 256  # a reply's common words; reading one anew takes 1% of a step
 
 
 @dataclass(frozen=True)
@@ -58,15 +61,16 @@ class Checkpoint:
 
 
 class Table:
-    """An embedding table, left in the checkpoint. Rows are read, not mapped, so that none stays resident."""
+    """An embedding table, left in the checkpoint. Rows are read, not mapped, so that few stay resident."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor, self._written = tensor, tensor.path.stat().st_mtime_ns
+        self._one_row = lru_cache(RECENT_ROWS)(lambda token: tensor.lookup(np.array([token])))
 
     def lookup(self, ids: np.ndarray) -> np.ndarray:
         if self._tensor.path.stat().st_mtime_ns != self._written:
             raise OSError(f"{self._tensor.path.name} has changed since it was loaded; restart the server")
         if len(ids) == 1:
-            return self._tensor.lookup(ids)
+            return self._one_row(int(ids[0])).copy()
         distinct, places = np.unique(ids, return_inverse=True)
         return self._tensor.lookup(distinct)[places]
