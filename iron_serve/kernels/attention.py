@@ -122,14 +122,14 @@ def _page_attention(isa: Isa) -> Function:
         queries: Floats, keys: Bfloats, start: int, stop: int, group: int, size: int, scores: Floats, partial: Floats
     ) -> None:
         for slot in range(start // PANEL * PANEL, stop, PANEL):
-            panel = pointer(keys + slot * size, np.uint8)
-            product(scores + slot, PAGE, pointer(queries, np.uint8), 4 * size, group, panel, 1, 2 * PANEL * size, size)
+            panel, rows = pointer(keys + slot * size, np.uint8), pointer(queries, np.uint8)
+            product(scores + slot, PAGE, rows, 4 * size, group, panel, 1, 1, 2 * PANEL * size, size)
         for head in range(group):
             _weigh(scores + head * PAGE, start, stop, partial + head * (size + TAIL) + size)
         weights = pointer(scores + start, np.uint8)
         for i in range(0, size, PANEL):
             panel = pointer(keys + (size + i) * PAGE + start * PANEL, np.uint8)
-            product(partial + i, size + TAIL, weights, 4 * PAGE, group, panel, 1, 2 * PANEL * PAGE, stop - start)
+            product(partial + i, size + TAIL, weights, 4 * PAGE, group, panel, 1, 1, 2 * PANEL * PAGE, stop - start)
 
     return attend_page
 

@@ -50,7 +50,7 @@ def _downsample_kernel(isa: Isa) -> Kernel:
             line = out + unit * places * outputs
             for panel in range(outputs // PANEL):
                 weights = filters + panel * panel_bytes
-                product(line + panel * PANEL, outputs, scratch, 4 * inputs, places, weights, 1, panel_bytes, inputs)
+                product(line + panel * PANEL, outputs, scratch, 4 * inputs, places, weights, 1, 1, panel_bytes, inputs)
             for place in range(places):
                 _standardize(line + place * outputs, norm, outputs, epsilon)
 

@@ -48,9 +48,9 @@ class Kernel:
         entry.__qualname__ = name
         return cfunc("void(CPointer(int64), int64, int64, CPointer(uint8))", cache=True, error_model="numpy")(entry)
 
-    def bind(self, units: int, *arguments: np.ndarray | float | None) -> "Call":
+    def bind(self, units: int, *arguments: np.ndarray | float | None, grain: int = 1) -> "Call":
         values = (value.ctypes.data if isinstance(value, np.ndarray) else value or 0 for value in arguments)
-        return Call(self.compiled.address, units, np.frombuffer(self._record.pack(*values), np.int64), arguments)
+        return Call(self.compiled.address, units, grain, np.frombuffer(self._record.pack(*values), np.int64), arguments)
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,7 @@ class Call:
 
     entry: int
     units: int
+    grain: int  # how many units run faster together than apart
     record: np.ndarray
     arguments: tuple[object, ...]  # keeps alive the arrays that `record` points into
 

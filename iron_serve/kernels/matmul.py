@@ -34,6 +34,7 @@ from iron_serve.kernels.tiles import (
 LINE = 64
 BAND_BYTES = 400_000  # a band of rows stays in L2 while the panels pass over it
 BAND_MULTIPLE = 24  # of every tile's height
+ONE_ROW_GRAIN = 4  # panels: a thread reads fewer more slowly than it would wait for another to read them
 OFFSETS = {4: activations.OFFSET_4_BIT, 6: activations.OFFSET_6_BIT, 8: activations.OFFSET_8_BIT}
 
 
@@ -46,24 +47,26 @@ def matmul(isa: Isa, x: Activations, matrix: Matrix, out: np.ndarray) -> Call:
         -(-len(rows) // band) * panels,
         *(out, row_stride(out), rows, row_stride(rows), len(rows), band),
         *(matrix.panels, panels, panel_bytes, matrix.inputs),
+        grain=ONE_ROW_GRAIN if len(rows) == 1 else 1,
     )
 
 
 @cache
 def matmul_kernel(isa: Isa, layout: Layout) -> Kernel:
-    product, streams = panel_product(isa, layout), isa.streams
+    product, streams = panel_product(isa, layout), 1 if layout is BF16 else isa.streams
 
     def multiply(
         first: int, last: int, _: Bytes,
         out: Floats, out_stride: int, x: Bytes, x_stride: int, rows: int, band: int,
         weights: Bytes, panels: int, panel_bytes: int, inputs: int,
     ) -> None:  # fmt: skip
-        together = streams if rows == 1 else 1
-        for unit in range(first, last, together):
+        """One row divides its panels into runs, and reads a panel of each side by side."""
+        run = (last - first + streams - 1) // streams if rows == 1 else last - first
+        for unit in range(first, first + run):
             row, panel = unit // panels * band, unit % panels
             product(
                 out + row * out_stride + panel * PANEL, out_stride, x + row * x_stride, x_stride, min(band, rows - row),
-                weights + panel * panel_bytes, min(together, last - unit), panel_bytes, inputs,
+                weights + panel * panel_bytes, (last - unit + run - 1) // run, run, panel_bytes, inputs,
             )  # fmt: skip
 
     return Kernel(multiply, isa.name, layout.name)
@@ -71,7 +74,10 @@ def matmul_kernel(isa: Isa, layout: Layout) -> Kernel:
 
 @cache
 def panel_product(isa: Isa, layout: Layout) -> Function:
-    """Return a function that multiplies any number of rows by some panels, and meanwhile prefetches what follows."""
+    """Return a function that multiplies any number of rows by a panel, and meanwhile prefetches what follows.
+
+    A single row of integers may take several panels, which lie `apart` panels from each other.
+    """
     heights, reach = isa.float_rows if layout is BF16 else isa.integer_rows, isa.reach
     tall, medium, short, single = (*heights, 1, 1)[:4]
     make = _float_tile if layout is BF16 else _integer_tile
@@ -81,13 +87,13 @@ def panel_product(isa: Isa, layout: Layout) -> Function:
     @inlined
     def product(
         out: Floats, out_stride: int, x: Bytes, x_stride: int, rows: int,
-        weights: Bytes, panels: int, panel_bytes: int, inputs: int,
+        weights: Bytes, panels: int, apart: int, panel_bytes: int, inputs: int,
     ) -> None:  # fmt: skip
         passes = (rows + tall - 1) // tall
         # Several passes each fetch their share of the next panel.
         ahead, pace = weights + (reach // panels if passes == 1 else panel_bytes), (LINE + passes - 1) // passes
         while rows > 0:
-            operands = out, out_stride, x, x_stride, weights, panels, panel_bytes, inputs, ahead, pace
+            operands = out, out_stride, x, x_stride, weights, panels, apart, panel_bytes, inputs, ahead, pace
             if rows >= tall and rows != 2 * medium:
                 done = tall_tile(*operands)
             elif rows >= medium:
@@ -108,17 +114,16 @@ def _float_tile(_: Isa, layout: Layout, rows: int, lanes: int) -> Function:
     @inlined
     def tile(
         out: Floats, out_stride: int, x: Bytes, x_stride: int,
-        weights: Bytes, panels: int, panel_bytes: int, inputs: int, ahead: Bytes, pace: int,
+        weights: Bytes, _panels: int, _apart: int, _panel_bytes: int, inputs: int, ahead: Bytes, pace: int,
     ) -> int:  # fmt: skip
-        for panel in range(panels):
-            for lane in range(0, PANEL, lanes):
-                even, odd, strip = zeros(rows, pairs), zeros(rows, pairs), weights + panel * panel_bytes + 2 * lane
-                for k in range(inputs):
-                    prefetch(ahead + panel * panel_bytes + k * pace)
-                    column = load_column(pointer(x, np.float32) + k, x_stride >> 2, rows)
-                    both = load(pointer(strip + 2 * k * PANEL, np.int32), pairs)
-                    even, odd = fma(column, from_bits(both << 16), even), fma(column, from_bits(both & -65536), odd)
-                store_rows(out + panel * PANEL + lane, interleave(even, odd), out_stride)
+        for lane in range(0, PANEL, lanes):
+            even, odd, strip = zeros(rows, pairs), zeros(rows, pairs), weights + 2 * lane
+            for k in range(inputs):
+                prefetch(ahead + k * pace)
+                column = load_column(pointer(x, np.float32) + k, x_stride >> 2, rows)
+                both = load(pointer(strip + 2 * k * PANEL, np.int32), pairs)
+                even, odd = fma(column, from_bits(both << 16), even), fma(column, from_bits(both & -65536), odd)
+            store_rows(out + lane, interleave(even, odd), out_stride)
         return rows
 
     return tile
@@ -154,22 +159,23 @@ def _integer_tile(isa: Isa, layout: Layout, rows: int, lanes: int) -> Function:
     @inlined
     def tile(
         out: Floats, out_stride: int, x: Bytes, x_stride: int,
-        weights: Bytes, panels: int, panel_bytes: int, inputs: int, ahead: Bytes, pace: int,
+        weights: Bytes, panels: int, apart: int, panel_bytes: int, inputs: int, ahead: Bytes, pace: int,
     ) -> int:  # fmt: skip
-        totals, panels = local_floats(room), panels if streams > 1 else 1
+        totals, panels, spacing = local_floats(room), panels if streams > 1 else 1, apart * panel_bytes
         for lane in range(0, panels * PANEL, lanes):
             store_rows(totals + lane * rows, zeros(rows, lanes), lanes)
         for index in range(inputs // group):
             for lane in range(0, PANEL, lanes):
                 for line in range(lines):  # line by line across the streams: bursts in one are up to a tenth slower
                     for panel in range(panels):
-                        prefetch(ahead + panel * panel_bytes + lane * (lines * LINE // lanes) + line * LINE)
+                        prefetch(ahead + panel * spacing + lane * (lines * LINE // lanes) + line * LINE)
                 for panel in range(panels):
                     mine = totals + (panel * PANEL + lane) * rows
-                    add_group(mine, x, x_stride, weights + panel * panel_bytes, lane, index)
+                    add_group(mine, x, x_stride, weights + panel * spacing, lane, index)
             ahead = ahead + block_bytes // parts * pace // LINE
         for lane in range(0, panels * PANEL, lanes):
-            store_rows(out + lane, load_rows(totals + lane * rows, lanes, rows, lanes), out_stride)
+            place = lane // PANEL * apart * PANEL + lane % PANEL
+            store_rows(out + place, load_rows(totals + lane * rows, lanes, rows, lanes), out_stride)
         return rows
 
     return tile

@@ -17,8 +17,8 @@ from iron_serve.kernels.launch import ENTRY, SCRATCH_BYTES, Call, Kernel, aligne
 from iron_serve.kernels.tiles import Bytes, Longs, lowered, primitive
 
 # A program's table has a row for each call. Units are numbered through the whole program.
-FIELDS = 5
-ADDRESS, RECORD, START, END, AFTER = range(FIELDS)
+FIELDS = 6
+ADDRESS, RECORD, START, END, AFTER, GRAIN = range(FIELDS)
 CLAIMED, DONE = 0, 16  # the two counters of a run, on separate cache lines
 SPINS_PER_YIELD = 256  # the thread being waited for may need this very core
 
@@ -38,8 +38,8 @@ class Program:
         for stage in stages:
             after = self.units
             for call in stage:
-                rows.append((call.entry, call.record.ctypes.data, self.units, self.units + call.units, after))
-                self.units += call.units
+                start, self.units = self.units, self.units + call.units
+                rows.append((call.entry, call.record.ctypes.data, start, self.units, after, call.grain))
         self.table = np.array(rows, np.int64)
 
 
@@ -82,7 +82,8 @@ def _work(_: int, units: int, scratch: Bytes, call: Longs, counters: Longs, thre
                 _call_plain(os_yield)
             continue
         spins = 0
-        last = first + max(1, (call[END] - first) // (2 * threads))
+        grain = max(1, min(call[GRAIN], (call[END] - call[START]) // threads))
+        last = min(call[END], first + grain * max(1, 2 * (call[END] - first) // (3 * threads * grain)))
         if _swap(counters + CLAIMED, first, last):
             _call_kernel(call[ADDRESS], call[RECORD], first - call[START], last - call[START], scratch)
             _add(counters + DONE, last - first)
