@@ -135,13 +135,13 @@ def _integer_tile(isa: Isa, layout: Layout, rows: int, lanes: int) -> Function:
     parts, block_bytes, header_bytes = layout.block // layout.group, layout.block_bytes, layout.header_bytes
     has_minimums, offset, group = layout.has_minimums, OFFSETS[layout.bits], layout.group
     group_bytes, lines = PANEL * group * layout.bits // 8, -(-block_bytes // parts * lanes // PANEL // LINE)
-    streams = isa.streams if rows == 1 else 1
+    block, streams = layout.block, isa.streams if rows == 1 else 1
     room = rows * streams * PANEL
 
     @inlined
-    def add_group(totals: Floats, x: Bytes, x_stride: int, panel: Bytes, lane: int, index: int) -> None:
-        header, part, half = panel + index // parts * block_bytes, index % parts, index * group % GROUP // 16
-        record, halves, words = x + index * group // GROUP * RECORD, pointer(header, np.uint16) + lane, x_stride >> 2
+    def add_group(totals: Floats, x: Bytes, x_stride: int, header: Bytes, lane: int, part: int) -> None:
+        record, half = x + part * group // GROUP * RECORD, part * group % GROUP // 16
+        halves, words = pointer(header, np.uint16) + lane, x_stride >> 2
         sums = to_float(dot(header + header_bytes + part * group_bytes + 4 * lane, record + 16 * half, x_stride))
         scales = widen(load(halves, lanes))
         if parts > 1:
@@ -157,6 +157,17 @@ def _integer_tile(isa: Isa, layout: Layout, rows: int, lanes: int) -> Function:
         store_rows(totals, total, lanes)
 
     @inlined
+    def add_strips(
+        totals: Floats, x: Bytes, x_stride: int, header: Bytes, panels: int, spacing: int, part: int, ahead: Bytes
+    ) -> None:
+        for lane in range(0, PANEL, lanes):
+            for line in range(lines):  # line by line across the streams: bursts in one are up to a tenth slower
+                for panel in range(panels):
+                    prefetch(ahead + panel * spacing + lane * (lines * LINE // lanes) + line * LINE)
+            for panel in range(panels):
+                add_group(totals + (panel * PANEL + lane) * rows, x, x_stride, header + panel * spacing, lane, part)
+
+    @inlined
     def tile(
         out: Floats, out_stride: int, x: Bytes, x_stride: int,
         weights: Bytes, panels: int, apart: int, panel_bytes: int, inputs: int, ahead: Bytes, pace: int,
@@ -164,15 +175,11 @@ def _integer_tile(isa: Isa, layout: Layout, rows: int, lanes: int) -> Function:
         totals, panels, spacing = local_floats(room), panels if streams > 1 else 1, apart * panel_bytes
         for lane in range(0, panels * PANEL, lanes):
             store_rows(totals + lane * rows, zeros(rows, lanes), lanes)
-        for index in range(inputs // group):
-            for lane in range(0, PANEL, lanes):
-                for line in range(lines):  # line by line across the streams: bursts in one are up to a tenth slower
-                    for panel in range(panels):
-                        prefetch(ahead + panel * spacing + lane * (lines * LINE // lanes) + line * LINE)
-                for panel in range(panels):
-                    mine = totals + (panel * PANEL + lane) * rows
-                    add_group(mine, x, x_stride, weights + panel * spacing, lane, index)
-            ahead = ahead + block_bytes // parts * pace // LINE
+        for _ in range(inputs // block):
+            for part in range(parts):
+                add_strips(totals, x, x_stride, weights, panels, spacing, part, ahead)
+                ahead = ahead + block_bytes // parts * pace // LINE
+            weights, x = weights + block_bytes, x + block // GROUP * RECORD
         for lane in range(0, panels * PANEL, lanes):
             place = lane // PANEL * apart * PANEL + lane % PANEL
             store_rows(out + place, load_rows(totals + lane * rows, lanes, rows, lanes), out_stride)
