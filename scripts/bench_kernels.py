@@ -122,7 +122,7 @@ class Bench:
         packed = self.matrix(BF16, HIDDEN, HIDDEN)  # on cache lines, as a model's weights are
         packed.panels[:] = pack(Codes(BF16, weights)).panels
         b, ours = np.ascontiguousarray(bt.T), Program([[matmul(self.device.isa, x, packed, out)]])
-        want = a.astype(np.float64) @ b
+        want = np.einsum("ik,kj", a, b, dtype=np.float64)  # not by BLAS, whose threads would go on spinning
         print(f"\nfloat GEMM, {CHUNK} x {HIDDEN} x {HIDDEN}")
         for name, function in {
             "packed, ours": partial(self.device.pool.run, ours),
@@ -131,7 +131,7 @@ class Bench:
             "tiled": partial(tiled, a, b, out),
             "transposed B": partial(ijk, a, bt.T, out),
             "tiled and transposed": partial(tiled_transposed, a, bt, out),
-            "numpy's BLAS": partial(np.matmul, a, b, out),  # last, since its threads go on spinning
+            "numpy's BLAS": partial(np.matmul, a, b, out),  # last, for the same reason
         }.items():
             out[:] = np.nan
             print(f"{name:34}{want.size * HIDDEN / seconds(function, 3) / 1e9:7.1f} GMAC/s")

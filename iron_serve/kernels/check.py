@@ -36,7 +36,7 @@ class Check:
     def products(self) -> Comparisons:
         # The row counts reach every tile height. Extreme codes and activations would overflow a sum that is too narrow.
         for layout, extreme, count in product(LAYOUTS.values(), (False, True), (1, 2, 3, 4, 8, 23)):
-            outputs = 96 if count > 1 else 2656  # enough for a thread to fill all its streams, and unevenly
+            outputs = 96 if count > 1 else 864  # 27 panels: claims that fill every stream, and one that cannot
             x, out = self.activations(count, 512), self.normal(count, outputs)
             matrix = self.matrix(layout, outputs, 512)
             if extreme:

@@ -14,8 +14,8 @@ class Isa:
     integer_rows: tuple[int, ...]  # heights of the register tiles, tallest first
     float_rows: tuple[int, ...]
     # How one row draws its weights from memory. Zen 3 reads a quarter faster with several streams and a short reach.
-    streams: int = 5  # panels read side by side
-    reach: int = 2560  # bytes prefetched ahead, of all of them together
+    streams: int = 4  # panels read side by side
+    reach: int = 3072  # bytes prefetched ahead, of all of them together
 
 
 # 6 x 32 takes 12 registers for a group's integer sums and 12 for the float totals, of 32.
