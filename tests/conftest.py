@@ -30,10 +30,14 @@ settings.load_profile("seeded")
 def isa(pytestconfig):
     """The tests have a home of their own, which keeps the compiled kernels from one run to the next."""
     os.environ["IRON_SERVE_HOME"] = str(home := pytestconfig.cache.mkdir("home"))
-    yield prepare_kernels()
+    chosen, kernels = prepare_kernels(), home / "kernels"
+    compiled = {path: path.stat().st_mtime_ns for path in kernels.rglob("*.nb?")}
+    yield chosen
     for folder in home.iterdir():
         if folder.name != "kernels":
             shutil.rmtree(folder, ignore_errors=True)
+    late = [path.name for path in kernels.rglob("*.nb?") if compiled.get(path) != path.stat().st_mtime_ns]
+    assert not late, "a kernel that the first start does not compile makes every start compile them all"
 
 
 @pytest.fixture(scope="session")

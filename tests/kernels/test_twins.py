@@ -11,7 +11,7 @@ from ml_dtypes import bfloat16
 
 from iron_serve.kernels import check, twins
 from iron_serve.kernels.isa import AVX2, AVX512, ISAS, supported
-from iron_serve.kernels.startup import CHECK_COMMAND
+from iron_serve.kernels.startup import CHECK_COMMAND, compile_for, prepare_kernels
 
 RNG = np.random.default_rng(1)
 
@@ -30,6 +30,15 @@ def test_every_instruction_set(name, isa, tmp_path):
     subprocess.run([*CHECK_COMMAND, name, tmp_path], check=True)
 
 
+@pytest.fixture
+def spare_cache(isa, tmp_path):
+    """A stranger among the checked kernels would have them all compiled again."""
+    compile_for(isa, tmp_path)
+    yield
+    prepare_kernels()
+
+
+@pytest.mark.usefixtures("spare_cache")
 @pytest.mark.parametrize("path", [AVX512, AVX2], ids=lambda path: path.name)
 def test_each_structure_through_the_generic_lowering(path):
     plain = replace(path, name=f"plain_{path.name}", features=())
