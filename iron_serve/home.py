@@ -4,10 +4,11 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from hashlib import file_digest
 from pathlib import Path
+from types import ModuleType
 
 import platformdirs
 import xxhash
@@ -29,9 +30,15 @@ def fingerprint(*facts: object) -> str:
     return xxhash.xxh3_64_hexdigest(repr(facts).encode())
 
 
-def code_version(package: Path) -> str:
-    """Return a version that changes with any edit to a package, so that none can be forgotten."""
-    return fingerprint([path.read_bytes() for path in sorted(package.glob("*.py"))])
+def code_version(*packages: ModuleType) -> str:
+    """Return a version that changes with any edit to these packages, so that none can be forgotten."""
+    folders = (Path(package.__path__[0]) for package in packages)
+    return fingerprint([path.read_bytes() for folder in folders for path in sorted(folder.glob("*.py"))])
+
+
+def files_version(paths: Iterable[Path]) -> str:
+    """Return a version that changes when one of the files is written, added or removed, without reading them."""
+    return fingerprint([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.exists()])
 
 
 def cached_folder(name: str, stamp: str, build: Callable[[Path], None], origin: Path | str = "") -> Path:
@@ -40,7 +47,6 @@ def cached_folder(name: str, stamp: str, build: Callable[[Path], None], origin: 
     `origin` is the file or repository that `iron-serve list` shows it under.
     """
     folder = home() / name
-    draft = folder.with_name(f"{folder.name}.partial")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{folder}.lock"):
@@ -49,19 +55,31 @@ def cached_folder(name: str, stamp: str, build: Callable[[Path], None], origin: 
             if folder.exists():
                 log.info("Rebuilding %s: it is out of date or damaged", folder)
                 shutil.rmtree(folder)
-            shutil.rmtree(draft, ignore_errors=True)  # left by a process that was killed
-            draft.mkdir()
-            try:
+            shutil.rmtree(_draft_of(folder), ignore_errors=True)  # left by a process that was killed
+            with drafted(folder) as draft:
                 if origin:
                     (draft / ORIGIN).write_text(str(origin), encoding="utf-8", errors="replace")
                 build(draft)
                 (draft / MANIFEST).write_text(json.dumps(_manifest(draft, stamp)), encoding="utf-8")
-                draft.rename(folder)
-            finally:
-                shutil.rmtree(draft, ignore_errors=True)
     except OSError as error:
         raise StartupError(f"cannot build {folder}: {error}. IRON_SERVE_HOME chooses another folder") from error
     return folder
+
+
+@contextmanager
+def drafted(folder: Path) -> Iterator[Path]:
+    """Yield a new folder to fill, which then takes this name. So the folder appears whole, or not at all."""
+    draft = _draft_of(folder)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _draft_of(folder: Path) -> Path:
+    return folder.with_name(f"{folder.name}.partial")
 
 
 def _is_current(folder: Path, stamp: str) -> bool:

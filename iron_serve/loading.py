@@ -6,7 +6,7 @@ from functools import partial
 
 from iron_serve.chat.service import Service
 from iron_serve.chat.tokenizer import Tokenizer
-from iron_serve.devices import Placement, place_model
+from iron_serve.devices.placement import Placement, place_model
 from iron_serve.devices.resident import Resident
 from iron_serve.engine.assistant import Assistant, AssistantGuesser
 from iron_serve.engine.drafting import Drafter, by_lookup
@@ -14,13 +14,13 @@ from iron_serve.engine.engine import Engine, Idling
 from iron_serve.engine.kv import bytes_per_token
 from iron_serve.engine.prefix_cache import PrefixCache
 from iron_serve.errors import StartupError
+from iron_serve.machine import SERVER_BYTES, total_memory
 from iron_serve.media.files import TowerFiles
 from iron_serve.media.towers import Towers
 from iron_serve.operators.cpu import Device
 from iron_serve.settings import Settings
 from iron_serve.weights.assistant import load_assistant
 from iron_serve.weights.locate import locate, names_of
-from iron_serve.weights.memory import SERVER_BYTES, total_memory
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +35,8 @@ def load_service(settings: Settings) -> Service:
             settings, lambda w: tokenizers.append(background.submit(Tokenizer, w.tokenizer, w.text.controls))
         )
     weights, config, model = placed.weights, placed.weights.config, Resident(placed, settings)
-    files = TowerFiles(placed.source, config.hidden) if config.family == "gemma4" else None
-    towers, cache_bytes = Towers(files, placed.device, settings.bits), _cache_bytes(settings)
+    files, cache_bytes = TowerFiles(placed.source, config.hidden), _cache_bytes(settings)
+    towers = Towers(files, placed.device, settings.bits) if config.family == "gemma4" else None
     engine = Engine(
         model,
         kv_tokens=int(KV_SHARE_OF_MEMORY * total_memory()) // bytes_per_token(config),
@@ -71,7 +71,10 @@ def _drafter(placed: Placement, model: Resident, settings: Settings) -> Drafter 
     )
 
 
-def _idling(seconds: float, model: Resident, towers: Towers, cpu: Device) -> Idling:
+def _idling(seconds: float, model: Resident, towers: Towers | None, cpu: Device) -> Idling:
+    if towers is None:
+        return Idling(seconds, model.unload, model.reload)
+
     def unload() -> None:
         towers.move_to(cpu)  # lets go of the NPU
         towers.unload()

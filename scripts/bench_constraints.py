@@ -1,16 +1,12 @@
 """Measure what tools and schemas cost: the time to prepare a long agent prompt, and the share of each decode step.
 
-    python scripts/bench_constraints.py MODEL [--requests 200]
+    python -m scripts.bench_constraints MODEL [--requests 200]
 
 MODEL is a Gemma 4, which may have random weights. Every constrained reply that ends is checked against its schema.
 """
 
 import argparse
-import sys
 import time
-from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from iron_serve.engine.sequence import Sequence
 from iron_serve.loading import load_service

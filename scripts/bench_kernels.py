@@ -15,7 +15,6 @@ import numpy as np
 from ml_dtypes import bfloat16
 from numba import njit, prange
 
-from iron_serve.engine.benchmark import read_bandwidth
 from iron_serve.kernels import attention, rows
 from iron_serve.kernels.activations import Activations
 from iron_serve.kernels.launch import Call, aligned
@@ -23,7 +22,8 @@ from iron_serve.kernels.matmul import matmul
 from iron_serve.kernels.panels import BF16, LAYOUTS, PANEL, Codes, Layout, Matrix, pack
 from iron_serve.kernels.pool import Program
 from iron_serve.kernels.startup import prepare_kernels
-from iron_serve.operators.cpu import Device, default_threads
+from iron_serve.machine import default_threads, read_bandwidth
+from iron_serve.operators.cpu import Device
 
 HIDDEN, MLP, CHUNK, BLOCK = 1536, 6144, 240, 64
 RNG = np.random.default_rng(0)

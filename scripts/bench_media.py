@@ -20,11 +20,12 @@ import numpy as np
 from iron_serve.engine.model import Model
 from iron_serve.engine.runner import Span
 from iron_serve.kernels.startup import prepare_kernels
+from iron_serve.machine import default_threads
 from iron_serve.media.attachment import Attachment
 from iron_serve.media.files import TowerFiles
 from iron_serve.media.prompt import splice
 from iron_serve.media.towers import Towers
-from iron_serve.operators.cpu import Device, default_threads
+from iron_serve.operators.cpu import Device
 from iron_serve.weights.locate import locate
 from iron_serve.weights.packed import load_weights
 from tests.support.tiny_towers import MARKERS, image_file, picture, sound, wav_file

@@ -27,6 +27,11 @@ TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REAL_LAYERS = (0, 1, 4, 8, 11, 14, 15, 32, 34)  # of the same kinds, and with the extreme norms and scalars
 
 
+def real_statistics(gemma4: Path) -> dict[str, dict[str, str]]:
+    with (gemma4 / "e2b" / "tensors.tsv").open(encoding="utf-8") as file:
+        return {row["name"]: row for row in csv.DictReader(file, delimiter="\t")}
+
+
 def statistics(name: str, shape: list[int], real: dict[str, dict[str, str]] | None) -> list[Any]:
     """Return a tensor's shape, mean, deviation, minimum and maximum."""
     if real is None and "q_norm" in name:
@@ -94,8 +99,7 @@ def write_trained() -> None:
 
 @torch.no_grad()
 def main() -> None:
-    with (Path(sys.argv[1]) / "e2b" / "tensors.tsv").open(encoding="utf-8") as file:
-        real = {row["name"]: row for row in csv.DictReader(file, delimiter="\t")}
+    real = real_statistics(Path(sys.argv[1]))
     write_trained()
     for module in modeling_gemma4, modeling_llama:
         module.eager_attention_forward = with_bf16_kv(module.eager_attention_forward)

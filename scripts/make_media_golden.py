@@ -6,7 +6,6 @@ It needs the environment of scripts/make_golden.py, and pillow.
 """
 
 import copy
-import csv
 import io
 import json
 import math
@@ -28,7 +27,7 @@ from transformers.models.gemma4.image_processing_pil_gemma4 import (
     get_aspect_ratio_preserving_size,
 )
 
-from scripts.make_golden import with_bf16_kv
+from scripts.make_golden import real_statistics, with_bf16_kv
 from tests.support import tiny_towers as towers
 
 BUDGETS = (70, 140, 280, 560, 1120)
@@ -129,8 +128,7 @@ def soft_tokens(model: Any) -> dict[str, np.ndarray]:
 
 @torch.no_grad()
 def main() -> None:
-    with (Path(sys.argv[1]) / "e2b" / "tensors.tsv").open(encoding="utf-8") as file:
-        real = {row["name"]: row for row in csv.DictReader(file, delimiter="\t")}
+    real = real_statistics(Path(sys.argv[1]))
     config = Gemma4Config(**json.loads(json.dumps(towers.CONFIG)), attn_implementation="eager")
     model, text, facts = Gemma4ForConditionalGeneration(config).eval(), towers.text_weights(), {}
     for name, value in model.state_dict().items():

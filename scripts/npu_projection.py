@@ -21,7 +21,8 @@ from iron_serve.engine.npu.runners import NpuModel
 from iron_serve.engine.runner import Span
 from iron_serve.engine.sampling import Sampler, Sampling
 from iron_serve.kernels.startup import prepare_kernels
-from iron_serve.operators.cpu import Device, default_threads
+from iron_serve.machine import default_threads
+from iron_serve.operators.cpu import Device
 from iron_serve.operators.npu import timings
 from iron_serve.operators.npu.catalogue import DecodeLayer, LMHead, Operator, PrefillAttention, ProjectionGEMM
 from iron_serve.operators.npu.interface import Buffer

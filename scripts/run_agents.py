@@ -1,7 +1,7 @@
 """Have Codex CLI, Claude Code and opencode each finish a task that needs one tool call, against a scripted model.
 
     npm install --prefix CLIENTS @openai/codex @anthropic-ai/claude-code opencode-ai
-    unshare --net sh -c 'ip link set lo up && python scripts/run_agents.py CLIENTS GEMMA4'
+    unshare --net sh -c 'ip link set lo up && python -m scripts.run_agents CLIENTS GEMMA4'
 
 GEMMA4 is a folder with Google's tokenizer.json and chat_template.jinja. Linux x86-64 only. Each client gets an empty
 environment, a scratch home and a dummy key, and the script refuses to run where there is any network but loopback.
@@ -17,8 +17,6 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from iron_serve.chat.service import Service
 from iron_serve.chat.tokenizer import Tokenizer

@@ -1,7 +1,6 @@
 """The iron-serve command. Each subcommand is a module with `add_arguments` and `run`, and imports lazily."""
 
 import argparse
-import logging
 import sys
 from importlib.metadata import version
 from types import ModuleType
@@ -9,6 +8,7 @@ from types import ModuleType
 from iron_serve.cli import bench, chat, cluster, convert, doctor, listing, pull, remove, serve
 from iron_serve.cli.environment import flags_from_environment
 from iron_serve.errors import StartupError
+from iron_serve.logs import start_logging
 
 COMMANDS: dict[str, ModuleType] = {
     "chat": chat,
@@ -27,8 +27,7 @@ def main() -> None:
     name = words.pop(0) if words and words[0] in COMMANDS else ""
     command = COMMANDS.get(name, serve)
     parser = _parser(name, command)
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("iron_serve").setLevel(logging.INFO)
+    start_logging()
     try:
         inherited = [] if command is doctor else flags_from_environment(parser)  # its flags only share their names
         command.run(parser.parse_args([*inherited, *words]))

@@ -11,12 +11,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from iron_serve.devices import place_model
-    from iron_serve.engine.benchmark import Benchmark, read_bandwidth
+    from iron_serve.devices.placement import place_model
+    from iron_serve.engine.benchmark import Benchmark
     from iron_serve.engine.engine import Engine
+    from iron_serve.machine import read_bandwidth
 
     chosen = settings(arguments)
-    placed = place_model(chosen, lambda _: None)
+    placed = place_model(chosen)
     print(f"{chosen.model}: {placed.weights.summary()}\nOn {placed.description}\n")
     engine = Engine(placed.model, kv_tokens=2**20)
     for name, what, rate in Benchmark(engine).rates(arguments.rounds):

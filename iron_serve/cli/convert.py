@@ -14,8 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from iron_serve.weights.convert import npu_changes
+    from iron_serve.weights.formats import read_checkpoint
     from iron_serve.weights.locate import locate
-    from iron_serve.weights.packed import read_checkpoint
     from iron_serve.weights.q4nx_export import export
 
     checkpoint, folder = read_checkpoint(locate(arguments.source)), arguments.folder.expanduser().resolve()

@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from iron_serve.devices import place_model
+    from iron_serve.devices.placement import place_model
 
     chosen = settings(arguments)
-    print(f"{chosen.model} is ready to run on {place_model(chosen, lambda _: None).description}")
+    print(f"{chosen.model} is ready to run on {place_model(chosen).description}")

@@ -11,7 +11,7 @@ from typing import Any
 
 from iron_serve.engine.engine import MOST_SEQUENCES
 from iron_serve.errors import StartupError
-from iron_serve.operators.cpu import default_threads
+from iron_serve.machine import default_threads
 from iron_serve.server.access import Access
 from iron_serve.settings import Settings
 

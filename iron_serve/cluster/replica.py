@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Message, Scope
 
 from iron_serve.errors import StartupError
 from iron_serve.loading import load_service
+from iron_serve.logs import start_logging
 from iron_serve.server.access import Access
 from iron_serve.server.app import create_app
 from iron_serve.settings import Settings
@@ -26,8 +27,7 @@ def build_app(settings: Settings, access: Access) -> tuple[ASGIApp, Callable[[],
 
 class Replica:
     def __init__(self, settings: Settings, access: Access) -> None:
-        logging.basicConfig(format="%(message)s")
-        logging.getLogger("iron_serve").setLevel(logging.INFO)
+        start_logging()
         self._name = serve.get_replica_context().replica_id.unique_id
         self._exchanges: set[asyncio.Future[None]] = set()  # the event loop holds its tasks only weakly
         try:

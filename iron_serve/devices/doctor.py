@@ -6,11 +6,11 @@ from dataclasses import replace
 from functools import partial
 from itertools import product
 
-from iron_serve.devices import place_model
+from iron_serve.devices.placement import place_model
 from iron_serve.devices.self_check import check_operators
 from iron_serve.errors import StartupError
 from iron_serve.kernels.isa import GENERIC, supported
-from iron_serve.operators.cpu import default_threads
+from iron_serve.machine import default_threads
 from iron_serve.operators.npu import timings
 from iron_serve.operators.npu.catalogue import (
     DecodeLayer,
@@ -44,7 +44,7 @@ def examine(settings: Settings, with_model: bool) -> Iterator[Finding]:
         return
     try:
         if with_model:
-            placed = place_model(settings if simulated else replace(settings, device="npu"), lambda _: None, True)
+            placed = place_model(settings if simulated else replace(settings, device="npu"), recheck=True)
             yield Finding("model", "ok", f"{settings.model} runs on {placed.description}")
         npu = placed.npu.npu if with_model and placed.npu else Simulator() if simulated else Hardware()
         yield Finding("self-check", "ok", f"{check_operators(npu, E2B, VOCABULARY)} cases agree with their references")

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from iron_serve.devices import Placement, place_model
+from iron_serve.devices.placement import Placement, place_model
 from iron_serve.engine.kv import PageList
 from iron_serve.engine.runner import DraftChecker, Span
 from iron_serve.settings import Settings
@@ -32,7 +32,7 @@ class Resident:
             npu.reset()  # drops its hardware contexts, which all processes share
 
     def reload(self) -> Placement:
-        self._placed = place_model(self._settings, lambda _: None)
+        self._placed = place_model(self._settings)
         return self._placed
 
     def new_kv(self) -> list[PageList]:

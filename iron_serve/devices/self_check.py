@@ -1,21 +1,19 @@
-"""Checks that are made once before serving, so that a wrong driver, toolchain or file gives an error, not garbage."""
+"""Checks of an NPU, so that a wrong driver or toolchain gives an error, not garbage."""
 
 import logging
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 from ml_dtypes import bfloat16
 from tqdm import tqdm
 
 from iron_serve.chat.tokenizer import Tokenizer
+from iron_serve.devices.answer_check import QUESTION, logits_of
 from iron_serve.engine.npu.pages import read_pages
 from iron_serve.engine.npu.runners import HybridModel, NpuModel
 from iron_serve.engine.runner import Runner, Span
 from iron_serve.engine.sampling import Draw, sample
-from iron_serve.errors import StartupError
-from iron_serve.home import cached_folder, fingerprint
 from iron_serve.kernels.attention import PAGE
 from iron_serve.operators.npu import packing
 from iron_serve.operators.npu.catalogue import MOST_TOP_K, DeviceError, Sample
@@ -26,9 +24,6 @@ from iron_serve.weights.packed import Weights
 
 log = logging.getLogger(__name__)
 
-QUESTION = "<bos><|turn>user\nWhat is the capital of France? Answer in one word.<turn|>\n<|turn>model\n"
-ANSWER, ANSWER_TOKENS = b"paris", 16
-LEAST_CONTEXT = 128  # what these checks take
 PROMPT_TOKENS = 40  # DecodeLayer's instructions change at every 16th position
 
 # The hardware rounds each layer 3-7% away from exact arithmetic, so two right ways of running a prompt may end far
@@ -48,31 +43,6 @@ def check_operators(npu: Npu, geometry: Geometry, vocabulary: int, decodes: bool
                     f"{npu.name} failed the case {name}: the error in {what} is {error:.3g}, over {bound:.3g}"
                 )
     return len(names)
-
-
-def check_answer(model: Runner, weights: Weights, device: str, versions: list[object]) -> None:
-    """Random weights pass every numerical check. Only a trained model, rightly read, knows the capital of France."""
-
-    def ask(_: Path) -> None:
-        tokenizer = Tokenizer(weights.tokenizer, weights.text.controls)
-        reply = b"".join(map(tokenizer.spelling, _greedy(model, tokenizer.encode(QUESTION), weights.text.stop_ids)))
-        if ANSWER not in reply.lower():
-            raise StartupError(
-                f"on {device}, the model says that the capital of France is {reply.decode(errors='replace')[:80]!r}, "
-                "so it is not served. Its files may be damaged or in a newer format: try another with --model"
-            )
-
-    cached_folder(f"checks/answer-{fingerprint(weights.stamp, device)}", fingerprint(versions), ask)
-
-
-def _greedy(model: Runner, tokens: list[int], stop_ids: frozenset[int]) -> Iterator[int]:
-    span = Span(model.new_kv(), 0, tokens, 1)
-    for position in range(len(tokens), len(tokens) + ANSWER_TOKENS):
-        token = int(_logits(model, span).argmax())
-        if token in stop_ids:
-            return
-        yield token
-        span = Span(span.kv, position, [token], 1)
 
 
 def _sample_cases(vocabulary: int) -> dict[str, Callable[[], Case]]:
@@ -122,7 +92,7 @@ def check_prompt(npu: Npu, model: NpuModel | HybridModel, weights: Weights) -> C
 
 def _outcome(model: Runner, weights: Weights, tokens: list[int]) -> Iterator[tuple[str, np.ndarray]]:
     span, config = Span(model.new_kv(), 0, tokens, 1), weights.config
-    logits = _logits(model, span).copy()
+    logits = logits_of(model, span).copy()
     for kind, (attention, pages) in enumerate(zip(config.attentions, span.kv, strict=True)):
         owners = config.kv_owners(kind)
         cache = np.zeros((len(owners), 2, PAGE, attention.kv_heads, attention.head_size), bfloat16)
@@ -130,8 +100,3 @@ def _outcome(model: Runner, weights: Weights, tokens: list[int]) -> Iterator[tup
         for layer, (keys, values) in zip(owners, cache[:, :, : len(tokens)].astype(np.float32), strict=True):
             yield from ((f"layer {layer}'s keys", keys), (f"layer {layer}'s values", values))
     yield "the logits", logits
-
-
-def _logits(model: Runner, span: Span) -> np.ndarray:
-    [logits] = model.forward([span])
-    return np.asarray(logits)

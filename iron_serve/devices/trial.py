@@ -14,8 +14,9 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from iron_serve.devices import self_check
+from iron_serve.devices.answer_check import LEAST_CONTEXT
 from iron_serve.engine import npu as npu_engine
-from iron_serve.engine.npu.runners import HybridModel, NpuModel
+from iron_serve.engine.npu.runners import npu_runner
 from iron_serve.errors import StartupError
 from iron_serve.home import cached_folder, code_version, fingerprint, home
 from iron_serve.kernels.startup import prepare_kernels
@@ -40,13 +41,13 @@ class Plan(BaseModel):
     threads: int
 
 
-def pass_trial(plan: Plan, stamp: str, versions: list[object], again: bool) -> bool:
+def pass_trial(plan: Plan, weights_stamp: str, versions: list[object], again: bool) -> bool:
     """Raise a DeviceError unless the NPU is right. Return whether runlists are right too."""
-    name = f"checks/npu-{fingerprint(stamp, plan.hybrid)}"
+    name = f"checks/npu-{fingerprint(weights_stamp, plan.hybrid)}"
     if again:
         shutil.rmtree(home() / name, ignore_errors=True)
-    code = [code_version(Path(package.__path__[0])) for package in (npu_operators, npu_engine)]
-    return (cached_folder(name, fingerprint(versions, code), partial(_hold, plan)) / RUNLISTS_PASSED).exists()
+    stamp = fingerprint(versions, code_version(npu_operators, npu_engine))
+    return (cached_folder(name, stamp, partial(_hold, plan)) / RUNLISTS_PASSED).exists()
 
 
 def _hold(plan: Plan, folder: Path) -> None:
@@ -64,16 +65,10 @@ def _in_subprocess(plan: Plan, folder: Path) -> int:
 
 def run_trial(plan: Plan, folder: Path) -> None:
     try:
-        device, packed = (
-            NpuDevice(Device(prepare_kernels(), plan.threads), Hardware()),
-            load_weights(plan.source, plan.bits, npu=True),
-        )
-        config, context = packed.config, self_check.LEAST_CONTEXT
-        model = (
-            HybridModel(load_weights(plan.source, plan.bits), packed, device, context, resident=False)
-            if plan.hybrid
-            else NpuModel(packed, device, context, resident=False)
-        )
+        device = NpuDevice(Device(prepare_kernels(), plan.threads), Hardware())
+        packed = load_weights(plan.source, plan.bits, npu=True)
+        for_cpu, config = load_weights(plan.source, plan.bits) if plan.hybrid else None, packed.config
+        model = npu_runner(packed, for_cpu, device, LEAST_CONTEXT, resident=False)
         self_check.check_operators(device.npu, geometry_of(config), config.vocabulary, decodes=not plan.hybrid)
         runlists_agree = self_check.check_prompt(device.npu, model, packed)
     except (DeviceError, StartupError) as error:

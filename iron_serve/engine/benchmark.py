@@ -65,18 +65,3 @@ class Benchmark:
                 raise StartupError(str(reply.error))
         first, last = min(reply.times[0] for reply in replies), max(reply.times[-1] for reply in replies)
         return prompt_length / (first - sent), streams * (count - 1) / (last - first)
-
-
-def read_bandwidth(threads: int, size: int = 2**29) -> float:
-    """Return the bytes a second that these threads read from memory: the ceiling for decode."""
-    parts = np.array_split(np.ones(size // 8, np.int64), threads)
-    times = []
-    for _ in range(7):
-        readers = [threading.Thread(target=part.max) for part in parts]
-        started = time.perf_counter()
-        for reader in readers:
-            reader.start()
-        for reader in readers:
-            reader.join()
-        times.append(time.perf_counter() - started)
-    return size / min(times)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from iron_serve.kernels.activations import Activations
+from iron_serve.kernels.activations import Activations, Scratch
 from iron_serve.kernels.attention import partials_for
 from iron_serve.kernels.launch import aligned
 from iron_serve.kernels.panels import PANEL
@@ -11,8 +11,7 @@ from iron_serve.weights.config import ModelConfig
 
 class Buffers:
     def __init__(self, config: ModelConfig, rows: int, logit_rows: int, context: int) -> None:
-        self._rows = rows
-        self._scratch: dict[tuple[str, int], Activations] = {}
+        self.scratch = Scratch(rows)
 
         # Inputs. What is a list has an entry for each kind of attention.
         self.positions = np.zeros(rows, np.int64)
@@ -24,9 +23,3 @@ class Buffers:
 
         self.partials = [partials_for(rows, config.heads, kind.head_size, context) for kind in config.attentions]
         self.logits = aligned((logit_rows, -(-config.vocabulary // PANEL) * PANEL))
-
-    def scratch(self, name: str, rows: int, width: int) -> Activations:
-        """Return the first rows of a buffer that all layers share."""
-        if (name, width) not in self._scratch:
-            self._scratch[name, width] = Activations.empty(self._rows, width)
-        return self._scratch[name, width][:rows]

@@ -7,6 +7,7 @@ import numpy as np
 
 from iron_serve.engine.buffers import Buffers
 from iron_serve.engine.runner import Span
+from iron_serve.kernels.rows import rotation_by
 from iron_serve.weights.packed import Weights
 
 Row = tuple[Span, int]  # a span, and an offset into it
@@ -37,9 +38,7 @@ class Inputs:
         buffers.hidden.floats[:count] = buffers.embeddings.floats[:count] = self.embed(rows, buffers.per_layer)
 
     def rotation(self, kind: int, positions: np.ndarray | int) -> np.ndarray:
-        """Return cosines, then sines, for each position."""
-        angles = np.outer(positions, self._frequencies[kind])
-        return np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
+        return rotation_by(np.outer(positions, self._frequencies[kind]))
 
     def embed(self, rows: Sequence[Row], per_layer: np.ndarray) -> np.ndarray:
         """Return the embeddings, and fill the first rows of `per_layer` [layers, rows, width].

@@ -45,6 +45,19 @@ class Activations:
         return Activations(self.floats[rows], self.records[rows])
 
 
+class Scratch:
+    """Activations that all layers share, by name and width. Each is made with room for at least `rows`."""
+
+    def __init__(self, rows: int = 0) -> None:
+        self._rows = rows
+        self._made: dict[tuple[str, int], Activations] = {}
+
+    def __call__(self, name: str, rows: int, width: int) -> Activations:
+        if (name, width) not in self._made or len(self._made[name, width].floats) < rows:
+            self._made[name, width] = Activations.empty(max(rows, self._rows), width)
+        return self._made[name, width][:rows]
+
+
 @inlined
 def quantize_span(floats: Floats, records: Bytes, start: int, stop: int) -> None:
     """Write the records for elements `start` to `stop` of contiguous activations."""

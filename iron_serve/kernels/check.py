@@ -58,8 +58,10 @@ class Check:
 
         yield "normalize", after(rows.normalize(original, weight, 1e-6, x)), twins.normalize(original, weight, 1e-6)
         yield from self.quantized("normalize", x)
-        for function in rows.GATES:
-            yield function, after(rows.gate(x, other, function)), twins.gate(original, other, function)
+        clipped = (-1.5, 1.0), (-0.5, 2.0), (-0.125, 0.75)
+        for function, values, bounds in product(rows.GATES, (other, None), (rows.UNCLIPPED, clipped)):
+            want = twins.gate(original, values, function, bounds)
+            yield function, after(rows.gate(x, values, function, bounds)), want
             yield from self.quantized(function, x)
         for norm in (weight, None):
             yield "add", after(rows.add(x.floats, other, norm, 1e-6, 0.3)), twins.add(original, other, norm, 1e-6, 0.3)

@@ -16,6 +16,7 @@ from numba.extending import register_jitable
 from iron_serve.kernels import emit
 from iron_serve.kernels.tiles import Bytes, Function, primitive
 
+LINE = 64  # bytes in a cache line
 SCRATCH_BYTES = 1 << 20
 ENTRY = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)  # arguments' address, first unit, last unit, scratch's address
 _SCALARS = {int: types.int64, float: types.float32}
@@ -84,8 +85,8 @@ def _invoke(typing: Any, name: Any, record: Any, first: Any, last: Any, scratch:
 def aligned(shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
     """Return an array that starts on a cache line. Its memory is untouched until it is written."""
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    raw = np.empty(size + 64, np.uint8)
-    start = -raw.ctypes.data % 64
+    raw = np.empty(size + LINE, np.uint8)
+    start = -raw.ctypes.data % LINE
     return raw[start : start + size].view(dtype).reshape(shape)
 
 

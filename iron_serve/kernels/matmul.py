@@ -8,7 +8,7 @@ from iron_serve.kernels import activations
 from iron_serve.kernels.activations import GROUP, RECORD, SCALE, TOTAL, Activations
 from iron_serve.kernels.dot import group_dot
 from iron_serve.kernels.isa import Isa
-from iron_serve.kernels.launch import Call, Kernel, row_stride
+from iron_serve.kernels.launch import LINE, Call, Kernel, row_stride
 from iron_serve.kernels.numerics import from_half
 from iron_serve.kernels.panels import BF16, PANEL, Layout, Matrix
 from iron_serve.kernels.tiles import (
@@ -31,7 +31,6 @@ from iron_serve.kernels.tiles import (
     zeros,
 )
 
-LINE = 64
 BAND_BYTES = 400_000  # a band of rows stays in L2 while the panels pass over it
 BAND_MULTIPLE = 24  # of every tile's height
 ONE_ROW_GRAIN = 4  # panels: a thread reads fewer more slowly than it would wait for another to read them

@@ -32,6 +32,7 @@ GATES = {"gelu": (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)), "s
 
 Bounds = tuple[float, float]  # the least and the most
 UNBOUNDED = (-math.inf, math.inf)
+UNCLIPPED = (UNBOUNDED,) * 3  # for `gate`
 
 
 def quantize(x: Activations) -> Call:
@@ -78,10 +79,15 @@ def _add(
             store(total + start + i, (load(total + start + i, LANES) + term) * factor)
 
 
+def rotation_by(angles: np.ndarray) -> np.ndarray:
+    """Return the rows that `prepare_heads` takes: cosines, then sines."""
+    return np.concatenate([np.cos(angles), np.sin(angles)], axis=1, dtype=np.float32)
+
+
 def prepare_heads(x: np.ndarray, weight: np.ndarray, epsilon: float | None, rotation: np.ndarray | None) -> Call:
     """In place, for each head of each row: RMSNorm if there is an epsilon, times weight, then RoPE.
 
-    A row of `rotation` is cosines, then sines. Element j turns with element j + half the head.
+    Element j turns with element j + half the head.
     """
     size = len(weight)
     options = (epsilon is not None, epsilon or 0.0, rotation, rotation is not None)
@@ -104,22 +110,6 @@ def _prepare_heads(
             store(head + half + j, b * cos + a * sin)
 
 
-def gate(x: Activations, values: np.ndarray, function: str) -> Call:
-    """x = function(x) * values"""
-    return _gate.bind(-(-values.size // SLICE), x.floats, x.records, values, *GATES[function], values.size)
-
-
-@Kernel
-def _gate(
-    first: int, last: int, _: Bytes, gates: Floats, records: Bytes, values: Floats, a: float, b: float, size: int
-) -> None:
-    for unit in range(first, last):
-        start, stop = unit * SLICE, min((unit + 1) * SLICE, size)
-        for i in range(start, stop, LANES):
-            store(gates + i, _activate(load(gates + i, LANES), a, b) * load(values + i, LANES))
-        quantize_span(gates, records, start, stop)
-
-
 def clip(x: np.ndarray, bounds: Bounds, out: Activations | np.ndarray) -> Call:
     """out = x held within bounds. A plain array gets no int8 form."""
     floats, records = (out.floats, out.records) if isinstance(out, Activations) else (out, None)
@@ -139,21 +129,22 @@ def _clip(
             quantize_span(out, records, start, stop)
 
 
-def clipped_gate(x: Activations, values: np.ndarray | None, function: str, bounds: Sequence[Bounds]) -> Call:
+def gate(x: Activations, values: np.ndarray | None, function: str, bounds: Sequence[Bounds] = UNCLIPPED) -> Call:
     """x = function(x) * values, or function(x) alone. The bounds are for x, the values and the result."""
     options = (values, values is not None, *GATES[function], *chain(*bounds))
-    return _clipped_gate.bind(-(-x.floats.size // SLICE), x.floats, x.records, *options, x.floats.size)
+    return _gate.bind(-(-x.floats.size // SLICE), x.floats, x.records, *options, x.floats.size)
 
 
 @Kernel
-def _clipped_gate(
+def _gate(
     first: int, last: int, _: Bytes, gates: Floats, records: Bytes, values: Floats, gated: int, a: float, b: float,
     least_gate: float, most_gate: float, least_value: float, most_value: float, least: float, most: float, size: int,
 ) -> None:  # fmt: skip
     for unit in range(first, last):
         start, stop = unit * SLICE, min((unit + 1) * SLICE, size)
         for i in range(start, stop, LANES):
-            x = _activate(_within(load(gates + i, LANES), least_gate, most_gate), a, b)
+            x = _within(load(gates + i, LANES), least_gate, most_gate)
+            x = x / (1.0 + exp(x * fma(x * x, -b, -a)))
             if gated:
                 x = x * _within(load(values + i, LANES), least_value, most_value)
             store(gates + i, _within(x, least, most))
@@ -175,11 +166,6 @@ def _soft_cap(first: int, last: int, _: Bytes, x: Floats, cap: float, slope: flo
 def capped(x: Tile, cap: float, slope: float) -> Tile:
     """`slope` is 2 / cap. The last term keeps a NaN, which exp's clamp would pass off as a number."""
     return (1.0 - 2.0 / (1.0 + exp(x * slope))) * cap + (x - x)
-
-
-@inlined
-def _activate(x: Tile, a: float, b: float) -> Tile:
-    return x / (1.0 + exp(x * fma(x * x, -b, -a)))
 
 
 @inlined

@@ -11,6 +11,7 @@ import llvmlite
 import numba
 from llvmlite import binding as llvm
 
+from iron_serve import kernels
 from iron_serve.errors import StartupError
 from iron_serve.home import cached_folder, code_version, fingerprint
 from iron_serve.kernels.isa import Isa, supported, target_features
@@ -27,11 +28,10 @@ class _CheckFailed(Exception):
 
 def prepare_kernels() -> Isa:
     """Return the fastest instruction set that passes the check. Call it before any kernel is used."""
-    sources = Path(__file__).parent
     # Numba's own cache would miss an edit in a file other than the kernel's.
-    stamp = fingerprint(code_version(sources), numba.__version__, llvmlite.__version__)
+    stamp = fingerprint(code_version(kernels), numba.__version__, llvmlite.__version__)
     for isa in _candidates():
-        machine = fingerprint(str(sources), sys.version, llvm.get_host_cpu_name(), target_features(isa))
+        machine = fingerprint(kernels.__path__[0], sys.version, llvm.get_host_cpu_name(), target_features(isa))
         try:
             folder = cached_folder(f"kernels/{isa.name}-{machine}", stamp, partial(_compile_and_check, isa))
         except _CheckFailed as failure:

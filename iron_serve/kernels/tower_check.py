@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from itertools import product
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -21,18 +20,12 @@ def compare(check: Check) -> Comparisons:
 
 
 def _clips(check: Check) -> Comparisons:
-    x, values, bounds = check.normal(5, 576), check.normal(5, 576), ((-1.5, 1.0), (-0.5, 2.0), (-0.125, 0.75))
+    x, bounds = check.normal(5, 576), (-1.5, 1.0)
     out, plain = check.activations(5, 576), check.normal(5, 576)
-    check.run(rows.clip(x, bounds[0], out), rows.clip(x, rows.UNBOUNDED, plain))
-    yield "clip", out.floats, x.clip(*bounds[0])
+    check.run(rows.clip(x, bounds, out), rows.clip(x, rows.UNBOUNDED, plain))
+    yield "clip", out.floats, x.clip(*bounds)
     yield "clip", plain, x
     yield from check.quantized("clip", out)
-    for function, factors in product(rows.GATES, (values, None)):
-        out = check.activations(5, 576)
-        want = tower_twins.clipped_gate(out.floats, factors, function, bounds)
-        check.run(rows.clipped_gate(out, factors, function, bounds))
-        yield f"clipped {function}", out.floats, want
-        yield from check.quantized(f"clipped {function}", out)
 
 
 def _unmasked_attention(check: Check) -> Comparisons:

@@ -1,18 +1,11 @@
 """Twins, as in `twins`, of the kernels that only the vision and audio towers use."""
 
-from collections.abc import Sequence
-
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from iron_serve.kernels.conformer import MOST_NEARBY, SIDE
-from iron_serve.kernels.rows import LANES, Bounds
-from iron_serve.kernels.twins import Array, _exp, _float_product, _fma, _fold, gate, normalize, soft_cap
-
-
-def clipped_gate(x: Array, values: Array | None, function: str, bounds: Sequence[Bounds]) -> Array:
-    factors = np.ones_like(x) if values is None else values.clip(*bounds[1])
-    return gate(x.clip(*bounds[0]), factors, function).clip(*bounds[2])
+from iron_serve.kernels.rows import LANES
+from iron_serve.kernels.twins import Array, _exp, _float_product, _fma, _fold, normalize, soft_cap
 
 
 def downsample(x: Array, filters: Array, norm: Array, epsilon: float) -> Array:

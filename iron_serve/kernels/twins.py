@@ -3,6 +3,8 @@
 numpy only carries independent outputs side by side. Every value is float32 unless it says otherwise.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 from ml_dtypes import bfloat16
 from numpy.typing import ArrayLike
@@ -11,7 +13,7 @@ from iron_serve.kernels.activations import GROUP, SMALLEST_PEAK
 from iron_serve.kernels.attention import PAGE
 from iron_serve.kernels.numerics import EXP_LIMIT, LN2_HIGH, LN2_LOW, LOG2_E
 from iron_serve.kernels.panels import BF16, Codes
-from iron_serve.kernels.rows import GATES
+from iron_serve.kernels.rows import GATES, UNCLIPPED, Bounds
 
 Array = np.ndarray
 
@@ -63,9 +65,10 @@ def prepare_heads(x: Array, weight: Array, epsilon: float | None, rotation: Arra
     return heads.reshape(x.shape)
 
 
-def gate(x: Array, values: Array, function: str) -> Array:
-    a, b = GATES[function]
-    return x / (1 + _exp(x * _fma(x * x, -b, -a))) * values
+def gate(x: Array, values: Array | None, function: str, bounds: Sequence[Bounds] = UNCLIPPED) -> Array:
+    x, (a, b) = x.clip(*bounds[0]), GATES[function]
+    factors = 1 if values is None else values.clip(*bounds[1])
+    return (x / (1 + _exp(x * _fma(x * x, -b, -a))) * factors).clip(*bounds[2])
 
 
 def soft_cap(x: Array, cap: float) -> Array:

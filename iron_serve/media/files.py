@@ -1,21 +1,16 @@
 """Find the file that holds a tower: beside the model, or else in the model's Hub repository."""
 
-import logging
-import re
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from pathlib import Path
 
-from iron_serve.errors import StartupError
 from iron_serve.media.attachment import Kind
 from iron_serve.media.names import PROJECTIONS
 from iron_serve.media.readers import FastFlowReader, HuggingFaceReader, MmprojReader, Reader
-
-log = logging.getLogger(__name__)
+from iron_serve.weights import hub
 
 FASTFLOW_FILES = {"image": "vision_weight.q4nx", "audio": "audio_weight.q4nx"}
 PROJECTORS = {"image": ("clip.vision.projector_type", "gemma4v"), "audio": ("clip.audio.projector_type", "gemma4a")}
-_SNAPSHOT = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/[0-9a-f]{40}$")  # a folder of the Hub's cache
 
 
 @dataclass(frozen=True)
@@ -30,9 +25,9 @@ class TowerFiles:
     @property
     def repository(self) -> str | None:
         """Return the Hub repository that the model came from, if its towers would be separate files there."""
-        snapshot = _SNAPSHOT.search(self.folder.absolute().as_posix())
-        separate = not self.source.is_dir() or any(self.folder.glob("*.q4nx"))
-        return f"{snapshot[1]}/{snapshot[2]}" if snapshot and separate else None
+        folder = self.folder.absolute()
+        separate = not self.source.is_dir() or any(folder.glob("*.q4nx"))
+        return hub.repository_of(folder) if folder.parent.name == "snapshots" and separate else None
 
     def on_disk(self, kind: Kind) -> Reader | None:
         projection, (key, projector) = PROJECTIONS[kind], PROJECTORS[kind]
@@ -50,18 +45,7 @@ class TowerFiles:
         """Download the tower from the same revision as the model, if the repository has it."""
         if self.repository is None:
             return None
-        import httpx2
-        from huggingface_hub import errors, hf_hub_download, model_info  # slow to import
-
-        revision, cache = self.folder.absolute().name, self.folder.absolute().parents[2]
-        try:
-            listed = model_info(self.repository, revision=revision, timeout=30).siblings or []
-            for name in self._candidates(kind, [file.rfilename for file in listed])[:1]:
-                log.info("Downloading %s from %s; this happens once", name, self.repository)
-                hf_hub_download(self.repository, name, revision=revision, cache_dir=cache)
-        except (OSError, httpx2.HTTPError, errors.XetDownloadError) as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise StartupError(f"cannot download it from {self.repository}: {cause}") from error
+        hub.add_to_snapshot(self.repository, self.folder.absolute(), lambda names: self._candidates(kind, names)[:1])
         return self.on_disk(kind)
 
     def _candidates(self, kind: Kind, names: list[str]) -> list[str]:

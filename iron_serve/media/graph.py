@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from iron_serve.kernels.activations import Activations
+from iron_serve.kernels.activations import Activations, Scratch
 from iron_serve.kernels.rows import UNBOUNDED, Bounds
 from iron_serve.media.weights import TowerWeights
 from iron_serve.operators.cpu import Device
@@ -28,7 +28,7 @@ class TowerGraph:
 
     def __post_init__(self) -> None:
         self.ops = self.device.recording()
-        self._buffers: dict[tuple[str, int], Activations] = {}
+        self.scratch = Scratch()
         self._resumed = time.perf_counter()
 
     def run(self) -> Slices:
@@ -38,11 +38,6 @@ class TowerGraph:
         if time.perf_counter() - self._resumed >= SLICE_SECONDS:
             yield
             self._resumed = time.perf_counter()
-
-    def scratch(self, name: str, rows: int, width: int) -> Activations:
-        if (name, width) not in self._buffers or len(self._buffers[name, width].floats) < rows:
-            self._buffers[name, width] = Activations.empty(rows, width)
-        return self._buffers[name, width][:rows]
 
     def normalized(self, x: np.ndarray, norm: str) -> Activations:
         out = self.scratch("normalized", *x.shape)
@@ -68,7 +63,7 @@ class TowerGraph:
         values: np.ndarray | None = None, value_bounds: Bounds = UNBOUNDED,
     ) -> np.ndarray:  # fmt: skip
         """Return the clipped linear map `then` of function(x) * values."""
-        self.ops.clipped_gate(x, values, function, (bounds, value_bounds, self._bounds(then)[0]))
+        self.ops.gate(x, values, function, (bounds, value_bounds, self._bounds(then)[0]))
         return self._clip_output(self.product(x, then).floats, then)
 
     def product(self, x: Activations, name: str) -> Activations:

@@ -1,17 +1,15 @@
 """Read the towers' tensors from each kind of file, as float32 in one layout."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 
-import ml_dtypes  # noqa: F401  # teaches numpy the bfloat16 that safetensors asks it for
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from iron_serve.errors import StartupError
 from iron_serve.media.names import names_of
 from iron_serve.weights.gguf_file import read_metadata
+from iron_serve.weights.safetensors_file import SafetensorsFile
 
 ANY = -1  # in a shape: whatever the file has
 
@@ -51,8 +49,7 @@ class MmprojReader(Reader):
         return name.removesuffix(".weight") in self.tensors
 
     def _read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        tensor = self.tensors[name.removesuffix(".weight")]
-        values = tensor.floats(tensor.raw_rows(0, math.prod(tensor.shape[:-1]))).reshape(tensor.shape)
+        values = self.tensors[name.removesuffix(".weight")].whole()
         if name == "v.patch_embd.weight":  # stored as a convolution, with the channel first
             return values.transpose(0, 2, 3, 1).reshape(len(values), -1)
         return values
@@ -61,20 +58,13 @@ class MmprojReader(Reader):
 class _SafetensorsReader(Reader):
     def __init__(self, files: Sequence[Path]) -> None:
         super().__init__(files)
-        self._places: dict[str, tuple[Path, str]] = {}
-        for path in files:
-            try:
-                with safe_open(path, "numpy") as file:
-                    self._places |= {key.removeprefix("model."): (path, key) for key in file.keys()}  # noqa: SIM118
-            except SafetensorError as error:
-                raise StartupError(f"{path.name} is truncated or damaged ({error}). Download it again") from error
+        self._places = {
+            key.removeprefix("model."): (file, key) for file in map(SafetensorsFile, files) for key in file.entries
+        }
 
     def _stored(self, theirs: str) -> np.ndarray:
-        path, key = self._places[theirs]
-        with safe_open(path, "numpy") as file:
-            if (kind := file.get_slice(key).get_dtype()) not in ("F32", "F16", "BF16"):
-                raise ValueError(f"its type is {kind}")
-            return np.atleast_1d(file.get_tensor(key)).astype(np.float32)
+        file, key = self._places[theirs]
+        return file.tensor(key).whole()
 
 
 class HuggingFaceReader(_SafetensorsReader):

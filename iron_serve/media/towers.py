@@ -29,9 +29,7 @@ DECODERS = 2  # files decoded at once, since the largest takes a gigabyte
 
 
 class Towers:
-    """`files` is None for a family of models that has no towers."""
-
-    def __init__(self, files: TowerFiles | None, device: Device, bits: int) -> None:
+    def __init__(self, files: TowerFiles, device: Device, bits: int) -> None:
         self._files, self._device, self._bits = files, device, bits
         self._loaded: dict[Kind, TowerWeights] = {}
         self._loading = {"image": threading.Lock(), "audio": threading.Lock()}
@@ -50,8 +48,6 @@ class Towers:
 
     def offers(self, kind: Kind) -> bool:
         """Say whether the tower is on disk or may be fetched, without using the network."""
-        if self._files is None:
-            return False
         try:
             return kind in self._loaded or bool(self._files.repository or self._files.on_disk(kind))
         except (StartupError, OSError):
@@ -114,8 +110,6 @@ class Towers:
 
     def _load(self, kind: Kind, part: str) -> None:
         files, refused = self._files, partial(refusal, kind, part)
-        if files is None:
-            raise refused("cannot be used: this model takes only text")
         with self._loading[kind]:
             if kind in self._loaded:
                 return

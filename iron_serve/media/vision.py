@@ -8,7 +8,7 @@ from ml_dtypes import bfloat16
 
 from iron_serve.kernels.attention import PAGE, PagedKv, page_elements
 from iron_serve.kernels.launch import aligned
-from iron_serve.kernels.rows import UNBOUNDED
+from iron_serve.kernels.rows import UNBOUNDED, rotation_by
 from iron_serve.media.graph import EPSILON, Encoding, Slices, TowerGraph
 from iron_serve.media.images import POOL, patches
 from iron_serve.media.names import PROJECTIONS
@@ -88,5 +88,4 @@ class VisionGraph(TowerGraph):
 def _rotation(rows: int, columns: int, size: int) -> np.ndarray:
     """Half of a head's pairs turn with the patch's column, and half with its row."""
     y, x = np.divmod(np.arange(rows * columns), columns)
-    angles = np.hstack([np.outer(place, rope_frequencies(ROPE_BASE, size // 2)) for place in (x, y)])
-    return np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)
+    return rotation_by(np.hstack([np.outer(place, rope_frequencies(ROPE_BASE, size // 2)) for place in (x, y)]))

@@ -1,12 +1,9 @@
 """The CPU's operators. They record kernel calls; `Device.run` then does the whole recording in one native call."""
 
-import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 
 import numpy as np
-import psutil
 
 from iron_serve.kernels import attention, conformer, rows
 from iron_serve.kernels.activations import Activations
@@ -16,19 +13,6 @@ from iron_serve.kernels.launch import Call
 from iron_serve.kernels.matmul import matmul
 from iron_serve.kernels.panels import Matrix
 from iron_serve.kernels.pool import Pool, Program
-
-CGROUP_LIMIT = Path("/sys/fs/cgroup/cpu.max")
-
-
-def default_threads() -> int:
-    """One thread for each physical core that this process may use. SMT siblings share the vector units."""
-    limits = [psutil.cpu_count(logical=False) or psutil.cpu_count() or 1]
-    with suppress(AttributeError):  # macOS has no affinity
-        limits.append(len(psutil.Process().cpu_affinity()))
-    with suppress(OSError, ValueError):  # no container, or one whose quota is "max"
-        quota, period = CGROUP_LIMIT.read_text(encoding="ascii").split()
-        limits.append(math.ceil(int(quota) / int(period)))
-    return min(limits)
 
 
 class Device:
@@ -89,19 +73,16 @@ class Operators:
     ) -> None:
         self._record(rows.prepare_heads(x, weight, epsilon, rotation))
 
-    def gate(self, x: Activations, values: np.ndarray, function: str) -> None:
-        self._record(rows.gate(x, values, function))
+    def gate(
+        self, x: Activations, values: np.ndarray | None, function: str, bounds: Sequence[rows.Bounds] = rows.UNCLIPPED
+    ) -> None:
+        self._record(rows.gate(x, values, function, bounds))
 
     def soft_cap(self, logits: np.ndarray, cap: float) -> None:
         self._record(rows.soft_cap(logits, cap))
 
     def clip(self, x: np.ndarray, bounds: rows.Bounds, out: Activations | np.ndarray) -> None:
         self._record(rows.clip(x, bounds, out))
-
-    def clipped_gate(
-        self, x: Activations, values: np.ndarray | None, function: str, bounds: Sequence[rows.Bounds]
-    ) -> None:
-        self._record(rows.clipped_gate(x, values, function, bounds))
 
     def attend_all(self, queries: np.ndarray, kv: PagedKv, length: int, out: np.ndarray) -> None:
         self._record(attention.attend_all(self._device.isa, queries, kv, length, out))

@@ -96,6 +96,15 @@ class SamplingFields(Wire):
         return sampling
 
 
+class LogprobFields(Wire):
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
+
+    def alternatives(self) -> int | None:
+        """Return how many to give beside each token's log-probability, or None for none at all."""
+        return self.top_logprobs if self.logprobs or self.top_logprobs else None
+
+
 class Thinking(Wire):
     """Anthropic's field, which several clients also send to OpenAI's endpoint."""
 

@@ -70,9 +70,9 @@ def _load(folder: Path, target: Weights, bits: int) -> AssistantWeights:
         if tensor.shape != shape:
             raise ValueError(f"{name} has the shape {tensor.shape}, not {shape}")
         if len(shape) == 1:
-            vectors[name] = tensor.vector()
+            vectors[name] = tensor.whole()
         else:
-            matrices[name] = pack(round_to(tensor.floats(tensor.raw_rows(0, shape[0])), ROUNDED[bits]))
+            matrices[name] = pack(round_to(tensor.whole(), ROUNDED[bits]))
     stored = load_file(file)
     clusters = stored["masked_embedding.token_ordering"].astype(np.int64).reshape(settings["num_centroids"], -1)
     if not np.array_equal(np.sort(clusters, axis=None), np.arange(own.vocabulary)):

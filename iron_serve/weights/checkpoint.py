@@ -1,4 +1,4 @@
-"""A checkpoint on disk: its description, and where each tensor lies. Tensors are read in parts, never whole."""
+"""A checkpoint on disk: its description, and where each tensor lies. Large ones are read in parts."""
 
 import math
 from dataclasses import dataclass
@@ -38,8 +38,8 @@ class Tensor:
     def floats(self, raw: np.ndarray) -> np.ndarray:
         return q6_k_floats(raw) if self.type is GGMLQuantizationType.Q6_K else gguf.dequantize(raw, self.type)
 
-    def vector(self) -> np.ndarray:
-        return self.floats(self.raw_rows(0, 1))[0]
+    def whole(self) -> np.ndarray:
+        return self.floats(self.raw_rows(0, math.prod(self.shape[:-1]))).reshape(self.shape)
 
     def lookup(self, ids: np.ndarray) -> np.ndarray:
         size = self.row_bytes

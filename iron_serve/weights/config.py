@@ -18,6 +18,9 @@ from pydantic import (
 from iron_serve.errors import StartupError
 
 SUPPORTED = "iron-serve runs Gemma 4 E2B and E4B, and Llama-style models"
+EXPERTS = "a mixture of experts, such as Gemma 4 26B-A4B,"
+KEYS_AS_VALUES = "attention whose values are its keys, as in Gemma 4 12B and 31B,"
+BIASES = "a model with biases"
 
 
 def unsupported(what: str) -> StartupError:

@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from iron_serve.errors import StartupError
 from iron_serve.kernels.panels import BF16, LAYOUTS, PANEL, Q4_0, Q4_1, Codes, Layout, pack
+from iron_serve.weights import store
 from iron_serve.weights.checkpoint import Checkpoint, Tensor
 from iron_serve.weights.config import GEMMA4_TEXT, ModelConfig, TextConfig
 from iron_serve.weights.npu_geometry import geometry_of
@@ -17,48 +18,37 @@ from iron_serve.weights.q4nx import Q4NX, BlockTensor, ScaledTensor, headers, pa
 from iron_serve.weights.q4nx_folder import is_dense
 from iron_serve.weights.quantize import ROUNDED, round_to, round_with_minimums, split_blocks
 
-WEIGHTS, TOKENIZER, CONTENTS = "weights.bin", "tokenizer.json", "contents.json"
+TOKENIZER, CONTENTS = "tokenizer.json", "contents.json"
 WEIGHTS_AT_ONCE = 1 << 18  # small enough that numpy's temporaries stay in cache
 FOUR_BIT = (Q4_0.name, Q4_1.name)
-
-
-class Entry(BaseModel):
-    """A matrix or a float32 vector in the weights file."""
-
-    start: int
-    stop: int
-    shape: tuple[int, ...]
-    layout: str | None
 
 
 class Contents(BaseModel):
     model: ModelConfig
     text: TextConfig
-    entries: dict[str, Entry]
     tables: dict[str, ScaledTensor | Tensor]
     changes: list[str]  # what the conversion did to the weights that the user did not ask for
 
 
 def convert(checkpoint: Checkpoint, bits: int, folder: Path, npu: bool = False) -> None:
-    model, entries, (tables, tensors) = checkpoint.model, {}, checked_tensors(checkpoint)
+    model, (tables, tensors) = checkpoint.model, checked_tensors(checkpoint)
     changes = npu_changes(checkpoint, bits) if npu else []
-    total = sum(math.prod(tensor.shape) for tensor in tensors.values())
-    progress = tqdm(desc="Converting", total=total, unit=" weights", unit_scale=True, delay=0.5)
-    with (folder / WEIGHTS).open("wb") as file, progress, np.errstate(all="ignore"):
-        for name, tensor in tensors.items():
-            layout = None if len(tensor.shape) == 1 else _npu_layout(name) if npu else _layout(name, tensor, bits)
-            file.write(bytes(-file.tell() % 64))
-            start = file.tell()
-            for part in packed_parts(name, tensor, layout) if layout else [finite(name, tensor.vector())]:
-                file.write(part.data)
-            entries[name] = Entry(
-                start=start, stop=file.tell(), shape=tensor.shape, layout=layout.name if layout else None
-            )
-            progress.update(math.prod(tensor.shape))
+    with np.errstate(all="ignore"):
+        store.write(folder, _items(tensors, bits, npu))
     text = checkpoint.text.model_copy(update=GEMMA4_TEXT) if model.family == "gemma4" else checkpoint.text
-    contents = Contents(model=model, text=text, entries=entries, tables=tables, changes=changes)
+    contents = Contents(model=model, text=text, tables=tables, changes=changes)
     (folder / CONTENTS).write_text(contents.model_dump_json(), encoding="utf-8")
     (folder / TOKENIZER).write_text(checkpoint.tokenizer_json, encoding="utf-8")
+
+
+def _items(tensors: dict[str, Tensor], bits: int, npu: bool) -> Iterator[store.Item]:
+    total = sum(math.prod(tensor.shape) for tensor in tensors.values())
+    with tqdm(desc="Converting", total=total, unit=" weights", unit_scale=True, delay=0.5) as progress:
+        for name, tensor in tensors.items():
+            layout = None if len(tensor.shape) == 1 else _npu_layout(name) if npu else _layout(name, tensor, bits)
+            pieces = packed_parts(name, tensor, layout) if layout else [finite(name, tensor.whole())]
+            yield store.Item(name, tensor.shape, layout, pieces)
+            progress.update(math.prod(tensor.shape))
 
 
 def checked_tensors(checkpoint: Checkpoint) -> tuple[dict[str, Tensor], dict[str, Tensor]]:

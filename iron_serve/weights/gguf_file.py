@@ -9,7 +9,16 @@ from gguf import GGUFReader, GGUFValueType
 
 from iron_serve.errors import StartupError
 from iron_serve.weights.checkpoint import Checkpoint, Tensor
-from iron_serve.weights.config import Attention, ModelConfig, rope_frequencies, stack_layers, unsupported
+from iron_serve.weights.config import (
+    BIASES,
+    EXPERTS,
+    KEYS_AS_VALUES,
+    Attention,
+    ModelConfig,
+    rope_frequencies,
+    stack_layers,
+    unsupported,
+)
 from iron_serve.weights.gguf_text import text_config, tokenizer_json
 
 
@@ -84,11 +93,11 @@ def _model_config(family: Any, keys: dict[str, Any], tensors: dict[str, Tensor])
     count, hidden, heads = keys["block_count"], keys["embedding_length"], keys["attention.head_count"]
     shared = keys.get("attention.shared_kv_layers", 0)
     if keys.get("expert_count"):
-        raise unsupported("a mixture of experts, such as Gemma 4 26B-A4B,")
+        raise unsupported(EXPERTS)
     if any(f"blk.{i}.attn_k" in tensors and f"blk.{i}.attn_v" not in tensors for i in range(count)):
-        raise unsupported("attention whose values are its keys, as in Gemma 4 12B and 31B,")
+        raise unsupported(KEYS_AS_VALUES)
     if any(name.endswith(".bias") for name in tensors):
-        raise unsupported("a model with biases")
+        raise unsupported(BIASES)
     if (scaling := keys.get("rope.scaling.type", "none")) not in ("none", "linear"):
         raise unsupported(f"RoPE scaling of type {scaling!r}")
 
@@ -102,7 +111,7 @@ def _model_config(family: Any, keys: dict[str, Any], tensors: dict[str, Tensor])
             keys.get(f"rope.freq_base{suffix}", 1e4), keys.get(f"rope.dimension_count{suffix}", size)
         )
         if not sliding and "rope_freqs" in tensors:
-            frequencies = frequencies / tensors["rope_freqs"].vector()
+            frequencies = frequencies / tensors["rope_freqs"].whole()
         if scaling == "linear":
             frequencies = frequencies / keys["rope.scaling.factor"]
         window = keys["attention.sliding_window"] if sliding else None

@@ -6,15 +6,24 @@ from typing import Any
 import numpy as np
 from pydantic import TypeAdapter
 
-from iron_serve.weights.config import Attention, ModelConfig, rope_frequencies, stack_layers, unsupported
+from iron_serve.weights.config import (
+    BIASES,
+    EXPERTS,
+    KEYS_AS_VALUES,
+    Attention,
+    ModelConfig,
+    rope_frequencies,
+    stack_layers,
+    unsupported,
+)
 
 FAMILIES: dict[str, Any] = {"gemma4": "gemma4", "gemma4_text": "gemma4", "llama": "llama"}
 ACTIVATIONS = {"gemma4": ("hidden_activation", "gelu_pytorch_tanh"), "llama": ("hidden_act", "silu")}
 REFUSED_FLAGS = {
-    "enable_moe_block": "a mixture of experts, such as Gemma 4 26B-A4B,",
-    "attention_k_eq_v": "attention whose values are its keys, as in Gemma 4 12B and 31B,",
-    "attention_bias": "a model with biases",
-    "mlp_bias": "a model with biases",
+    "enable_moe_block": EXPERTS,
+    "attention_k_eq_v": KEYS_AS_VALUES,
+    "attention_bias": BIASES,
+    "mlp_bias": BIASES,
     "rope_interleaved": "interleaved RoPE",
     "quantization_config": "a safetensors checkpoint with its own quantisation (use the GGUF or the bf16 one)",
 }

@@ -5,14 +5,13 @@ import re
 from pathlib import Path
 from typing import Any
 
-from gguf import GGMLQuantizationType
-from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 
 from iron_serve.errors import StartupError
 from iron_serve.weights.checkpoint import Checkpoint, Tensor
 from iron_serve.weights.config import SamplingDefaults, TextConfig
 from iron_serve.weights.hf_config import model_config
+from iron_serve.weights.safetensors_file import SafetensorsFile
 
 INDEX = "model.safetensors.index.json"
 FILES = (
@@ -48,7 +47,7 @@ GEMMA4_NAMES = _LLAMA_NAMES | {
 
 
 def read_folder(folder: Path) -> Checkpoint:
-    config = read_config(folder)
+    config = read_json(folder / "config.json")
     model = model_config(config)
     names = GEMMA4_NAMES if model.family == "gemma4" else _LLAMA_NAMES
     shards = (
@@ -62,38 +61,17 @@ def read_folder(folder: Path) -> Checkpoint:
     return Checkpoint(model, *read_text_files(folder, config), tensors)
 
 
-def read_config(folder: Path) -> dict[str, Any]:
-    return read_json(folder / "config.json")
-
-
 def read_text_files(folder: Path, config: dict[str, Any]) -> tuple[TextConfig, str]:
     """Return the text settings and the tokenizer's JSON."""
     tokenizer_json = _text(folder / "tokenizer.json")
     return _text_config(folder, config, tokenizer_json), tokenizer_json
 
 
-def read_header(path: Path) -> tuple[dict[str, Any], int]:
-    """Return a safetensors file's entry for each tensor, and where the offsets in them count from."""
-    with path.open("rb") as file:
-        try:
-            with safe_open(path, "numpy") as checked:
-                stored = checked.keys()
-        except SafetensorError as error:
-            raise StartupError(f"{path} is truncated or damaged ({error}). Download it again") from error
-        # The library does not tell where a tensor lies, and tables are read a row at a time.
-        header, start = json.loads(file.read(int.from_bytes(file.read(8), "little"))), file.tell()
-    return {name: header[name] for name in stored}, start
-
-
 def shard_tensors(path: Path, names: dict[str, str]) -> dict[str, Tensor]:
-    (header, start), tensors = read_header(path), {}
-    for name in header:
+    file, tensors = SafetensorsFile(path), {}
+    for name in file.entries:
         if (match := _NAME.fullmatch(name)) and match[2] in names:
-            entry, prefix = header[name], f"blk.{match[1]}." if match[1] else ""
-            if entry["dtype"] not in ("F32", "F16", "BF16"):
-                raise StartupError(f"{name} in {path} has the type {entry['dtype']}, not F32, F16 or BF16")
-            kind, offset = GGMLQuantizationType[entry["dtype"]], start + entry["data_offsets"][0]
-            tensors[prefix + names[match[2]]] = Tensor(path, offset, kind, tuple(entry["shape"]) or (1,))
+            tensors[(f"blk.{match[1]}." if match[1] else "") + names[match[2]]] = file.tensor(name)
     return tensors
 
 

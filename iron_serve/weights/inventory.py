@@ -1,6 +1,5 @@
 """What iron-serve has downloaded or converted. All of it lies under IRON_SERVE_HOME."""
 
-import re
 import shutil
 from collections import defaultdict
 from pathlib import Path
@@ -9,9 +8,8 @@ from filelock import FileLock
 
 from iron_serve.errors import StartupError
 from iron_serve.home import ORIGIN, home
+from iron_serve.weights.hub import repository_of
 from iron_serve.weights.locate import ALIASES, NPU_ALIASES
-
-_REPOSITORY = re.compile(r"/models--([^/]+?)--([^/]+)")  # how the Hub's cache names a folder
 
 
 def stored() -> dict[str, list[Path]]:
@@ -20,8 +18,7 @@ def stored() -> dict[str, list[Path]]:
     origins |= {path: f"/{path.name}" for path in home().glob("downloads/models--*") if path.is_dir()}
     folders = defaultdict(list)
     for folder, origin in sorted(origins.items()):
-        repository = _REPOSITORY.search(origin.replace("\\", "/"))
-        folders[f"{repository[1]}/{repository[2]}" if repository else origin].append(folder)
+        folders[repository_of(Path(origin)) or origin].append(folder)
     return dict(sorted(folders.items()))
 
 

@@ -1,14 +1,12 @@
 """Turn what the user calls a model into a file or folder on disk, downloading it if need be."""
 
-import json
 import os
 import re
 from fnmatch import fnmatch
 from pathlib import Path
 
 from iron_serve.errors import StartupError
-from iron_serve.home import cached_folder, fingerprint, home
-from iron_serve.weights import hf_folder, q4nx_folder
+from iron_serve.weights import hf_folder, hub, q4nx_folder
 
 ALIASES = {
     "gemma4": "google/gemma-4-E2B-it-qat-q4_0-gguf",
@@ -43,7 +41,11 @@ def locate(model: str, npu: bool = False) -> Path:
     if match is None or model.lower().endswith(".gguf"):
         aliases = ", ".join(ALIASES)
         raise StartupError(f"{model!r} is not a file, a folder, a Hub repository (owner/name) or one of {aliases}")
-    return _fastflowlm_copy(match[1]) or _download(match[1], match[2])
+    repository, wanted = match.groups()
+    if folder := _fastflowlm_copy(repository):
+        return folder
+    first, *_ = hub.download(repository, wanted, lambda names: _choose(names, wanted, repository))
+    return first if first.suffix.lower() == ".gguf" else first.parent
 
 
 def _fastflowlm_copy(repository: str) -> Path | None:
@@ -86,40 +88,3 @@ def _choose(names: list[str], wanted: str | None, place: str) -> list[str]:
     raise StartupError(
         f"name one of the files in {place}, by its path or as owner/name:TYPE: {', '.join(sorted(models))}"
     )
-
-
-def _download(repository: str, wanted: str | None) -> Path:
-    """The first start fixes the revision and the files, so later ones need no network."""
-    import httpx2
-    from huggingface_hub import errors, hf_hub_download, model_info, try_to_load_from_cache  # slow to import
-
-    def pin(folder: Path) -> None:
-        try:
-            info = model_info(repository, timeout=30)
-        except failures as error:
-            raise refusal(error) from error
-        names = _choose([file.rfilename for file in info.siblings or []], wanted, repository)
-        (folder / "files.json").write_text(json.dumps([info.sha, names]), encoding="utf-8")
-
-    def refusal(error: Exception) -> StartupError:
-        status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
-        if status in (401, 403, 404):
-            cause = f"the Hub answered {status}"
-            advice = f"Check the name, accept any terms at https://huggingface.co/{repository} and set HF_TOKEN"
-        else:
-            cause, advice = str(error).strip().partition("\n")[0], "Check the network and free disk space"
-        return StartupError(f"cannot download {repository}: {cause}. {advice}, or give --model a local file or folder")
-
-    failures = (OSError, httpx2.HTTPError, errors.HFValidationError, errors.XetDownloadError)
-    folder = cached_folder(
-        f"hub/{repository.replace('/', '--')}--{wanted or 'default'}", fingerprint(repository, wanted), pin, repository
-    )
-    revision, names = json.loads((folder / "files.json").read_bytes())
-    # What Hugging Face's own cache has whole is used in place. Our downloads are kept apart, for `rm` to find.
-    shared = all(isinstance(try_to_load_from_cache(repository, name, revision=revision), str) for name in names)
-    cache = None if shared else home() / "downloads"
-    try:
-        paths = [Path(hf_hub_download(repository, name, revision=revision, cache_dir=cache)) for name in names]
-    except failures as error:
-        raise refusal(error) from error
-    return paths[0] if names[0].lower().endswith(".gguf") else paths[0].parent

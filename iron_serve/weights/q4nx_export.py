@@ -2,7 +2,6 @@
 
 import json
 import math
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -12,6 +11,7 @@ from ml_dtypes import bfloat16
 from tqdm import tqdm
 
 from iron_serve.errors import StartupError
+from iron_serve.home import drafted
 from iron_serve.kernels.panels import BF16, PANEL
 from iron_serve.weights import convert, q4nx_folder
 from iron_serve.weights.checkpoint import Checkpoint, Tensor
@@ -28,32 +28,24 @@ Pieces = Iterator[tuple[str, np.ndarray]]  # each continues the stored tensor of
 
 
 def export(checkpoint: Checkpoint, folder: Path) -> None:
-    """The folder appears whole, or not at all."""
-    config, draft = _config(checkpoint.model), folder.with_name(f"{folder.name}.partial")
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise StartupError(f"{folder} already exists. Name a new or empty folder")
-    try:
-        draft.mkdir(parents=True)
-    except OSError as error:
-        raise StartupError(f"cannot make {draft}: {error.strerror}") from error
     texts = {
-        "config.json": json.dumps(config, indent=2),
+        "config.json": json.dumps(_config(checkpoint.model), indent=2),
         "tokenizer.json": checkpoint.tokenizer_json,
         "tokenizer_config.json": json.dumps({key: GEMMA4_TEXT[key] for key in ("bos_token", "eos_token")}),
         "chat_template.jinja": checkpoint.text.template or "",
     }
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise StartupError(f"{folder} already exists. Name a new or empty folder")
     try:
-        for name, text in texts.items():
-            (draft / name).write_bytes(text.encode())
-        with (draft / q4nx_folder.WEIGHTS).open("wb") as file, np.errstate(all="ignore"):
-            _write(file, checkpoint)
-        if folder.exists():
-            folder.rmdir()
-        draft.rename(folder)
+        with drafted(folder) as draft:
+            for name, text in texts.items():
+                (draft / name).write_bytes(text.encode())
+            with (draft / q4nx_folder.WEIGHTS).open("wb") as file, np.errstate(all="ignore"):
+                _write(file, checkpoint)
+            if folder.exists():
+                folder.rmdir()
     except OSError as error:
         raise StartupError(f"cannot write {folder}: {error}") from error
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def header(model: ModelConfig) -> dict[str, dict[str, Any]]:
@@ -116,7 +108,7 @@ def _pieces(checkpoint: Checkpoint) -> Pieces:
     for name, tensor in tensors.items():
         stored = stored_name(name)
         if len(tensor.shape) == 1:
-            yield stored, convert.finite(name, tensor.vector()).astype(bfloat16)
+            yield stored, convert.finite(name, tensor.whole()).astype(bfloat16)
         elif is_dense(name):
             bands = np.concatenate(list(convert.packed_parts(name, tensor, BF16))).view(bfloat16)
             parts = _dense_parts(name, model)

@@ -14,6 +14,7 @@ from iron_serve.weights.config import ModelConfig
 from iron_serve.weights.hf_config import model_config
 from iron_serve.weights.npu_geometry import GLOBAL_HEAD, geometry_of
 from iron_serve.weights.q4nx import BLOCK_BYTES, BLOCK_INPUTS, BlockTensor, ScaledTensor, TiledTensor
+from iron_serve.weights.safetensors_file import SafetensorsFile
 
 WEIGHTS = "model.q4nx"
 FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", WEIGHTS)
@@ -50,7 +51,7 @@ def table_factor(model: ModelConfig, name: str) -> float:
 
 
 def read_folder(folder: Path) -> Checkpoint:
-    config, file = hf_folder.read_config(folder), _File(folder / WEIGHTS)
+    config, file = hf_folder.read_json(folder / "config.json"), _File(folder / WEIGHTS)
     model = _model_config(config, file)
     geometry_of(model)
     tensors: dict[str, Tensor] = {
@@ -64,44 +65,42 @@ def read_folder(folder: Path) -> Checkpoint:
         elif is_dense(name):
             tensors[name] = file.tiled([stored], shape)
         elif len(shape) == 2:
-            blocks = math.prod(shape) // (PANEL * BLOCK_INPUTS)
-            tensors[name] = BlockTensor(file.path, file.offset(stored, "I8", (blocks, BLOCK_BYTES)), Type.Q4_1, shape)
+            offset = file.checked_offset(stored, "I8", (math.prod(shape) // (PANEL * BLOCK_INPUTS), BLOCK_BYTES))
+            tensors[name] = BlockTensor(file.path, offset, Type.Q4_1, shape)
         else:
-            tensors[name] = Tensor(file.path, file.offset(stored, "BF16", shape), Type.BF16, shape)
+            tensors[name] = Tensor(file.path, file.checked_offset(stored, "BF16", shape), Type.BF16, shape)
     return Checkpoint(model, *hf_folder.read_text_files(folder, config), tensors)
 
 
 def _model_config(config: dict[str, Any], file: "_File") -> ModelConfig:
-    if not any(name.startswith("model.per_layer_model_proj") for name in file.header):
+    if not any(name.startswith("model.per_layer_model_proj") for name in file.entries):
         raise StartupError(f"{file.path} is not Gemma 4 E2B or E4B, the only FastFlowLM models that iron-serve reads")
     flat = config.get("text_config", {}) | config
     keys = {"max_position_embeddings": 131072} | {key: flat[key] for key in CONFIG_KEYS if key in flat}
     norms = [stored_name(f"blk.{index}.attn_q_norm") for index in range(keys["num_hidden_layers"])]
-    kinds = ["full_attention" if file.header[name]["shape"] == [GLOBAL_HEAD] else "sliding_attention" for name in norms]
+    kinds = [
+        "full_attention" if file.entries[name]["shape"] == [GLOBAL_HEAD] else "sliding_attention" for name in norms
+    ]
     return model_config({**keys, "model_type": "gemma4_text", "layer_types": kinds})
 
 
-class _File:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.header, self._start = hf_folder.read_header(path)
-
-    def offset(self, name: str, dtype: str, shape: tuple[int, ...]) -> int:
-        entry = self.header[name]
+class _File(SafetensorsFile):
+    def checked_offset(self, name: str, dtype: str, shape: tuple[int, ...]) -> int:
+        entry = self.entries[name]
         if (entry["dtype"], tuple(entry["shape"])) != (dtype, shape):
             raise StartupError(
                 f"{name} in {self.path} is {entry['dtype']} {entry['shape']}, where FastFlowLM's published files have "
                 f"{dtype} {list(shape)}. `iron-serve convert` makes such a file from a GGUF or safetensors model"
             )
-        return self._start + entry["data_offsets"][0]
+        return self.offset(name)
 
     def table(self, name: str, shape: tuple[int, ...], factor: float) -> ScaledTensor:
-        offset, groups = self.offset(name, "I8", shape), (shape[0], shape[1] // 32)
-        scales = Tensor(self.path, self.offset(f"{name}.scale", "F32", groups), Type.F32, groups)
+        offset, groups = self.checked_offset(name, "I8", shape), (shape[0], shape[1] // 32)
+        scales = Tensor(self.path, self.checked_offset(f"{name}.scale", "F32", groups), Type.F32, groups)
         return ScaledTensor(self.path, offset, Type.I8, shape, scales=scales, factor=factor)
 
     def tiled(self, names: list[str], shape: tuple[int, ...]) -> TiledTensor:
         bands, inputs = shape[0] // PANEL // len(names), shape[1]
-        starts = [self.offset(name, "BF16", (bands, inputs, PANEL)) for name in names]
+        starts = [self.checked_offset(name, "BF16", (bands, inputs, PANEL)) for name in names]
         offsets = tuple(start + 2 * PANEL * inputs * band for start in starts for band in range(bands))
         return TiledTensor(self.path, starts[0], Type.BF16, shape, band_offsets=offsets)

@@ -94,7 +94,6 @@ def test_a_file_cut_short_is_named_and_can_be_replaced_without_a_restart(device,
 @pytest.mark.parametrize("name", NAMES[1:])
 def test_a_model_without_towers_refuses_media(name, tiny_folders, device, tmp_path):
     for towers, cause in (
-        (Towers(None, device, 8), "takes only text"),
         (towers_of(tiny_folders["e2b"], device), "include no .* encoder"),
         (towers_of(tmp_path / "m.gguf", device), "needs its mmproj file"),
     ):

@@ -9,7 +9,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from iron_serve.devices import doctor, place_model, self_check, trial
+from iron_serve.devices import doctor, self_check, trial
+from iron_serve.devices.placement import place_model
 from iron_serve.engine.npu.runners import HybridModel, NpuModel
 from iron_serve.engine.runner import Span
 from iron_serve.errors import StartupError
@@ -48,7 +49,7 @@ def quick(monkeypatch):
 
 
 def place(settings, **changes):
-    return place_model(replace(settings, **changes), lambda _: None)
+    return place_model(replace(settings, **changes))
 
 
 def test_auto_checks_the_npu_once_for_each_firmware_and_takes_it(amd, settings, quick, tmp_path, caplog):
@@ -147,7 +148,7 @@ def test_an_explicit_npu_never_falls_back(change, cause, amd, settings, tiny_fol
 
 def test_short_of_lockable_memory_the_weights_are_not_kept(amd, settings, quick, tmp_path, monkeypatch):
     (tmp_path / "proc/self/limits").write_text(f"Max locked memory {3 * 2**30} {3 * 2**30} bytes")
-    monkeypatch.setattr("iron_serve.devices.WORKING_BYTES", 3 * 2**30)
+    monkeypatch.setattr("iron_serve.devices.placement.WORKING_BYTES", 3 * 2**30)
     assert "dequantises the weights again" in place(settings, device="hybrid").description
 
 

@@ -14,7 +14,7 @@ from iron_serve.loading import load_service
 from iron_serve.operators.npu.sim.device import Simulator
 from iron_serve.operators.npu.system import System
 from iron_serve.settings import Settings
-from iron_serve.weights.packed import read_checkpoint
+from iron_serve.weights.formats import read_checkpoint
 from tests.npu import models
 from tests.support.servers import command, in_thread
 
@@ -40,8 +40,8 @@ def served(request, model):
     device, simulated = request.param.removesuffix("-sim"), request.param.endswith("-sim")
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "hybrid-sim":  # not a device that users have
-            patch.setattr("iron_serve.devices.Hardware", Simulator)
-            patch.setattr("iron_serve.devices.pass_trial", lambda *_: True)
+            patch.setattr("iron_serve.devices.placement.Hardware", Simulator)
+            patch.setattr("iron_serve.devices.placement.pass_trial", lambda *_: True)
             patch.setattr(System, "obstacle", lambda self: None)
             patch.setattr(System, "versions", lambda self: [])
             server = in_thread(lambda: load_service(Settings(str(model), device=device)))

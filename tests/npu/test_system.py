@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from iron_serve.cli import main
-from iron_serve.devices import place_model
+from iron_serve.devices.placement import place_model
 from iron_serve.errors import StartupError
 from iron_serve.operators.npu.system import System
 from iron_serve.settings import Settings
@@ -71,17 +71,17 @@ def test_what_does_not_stand_in_the_way(changes, warnings, tmp_path, monkeypatch
 
 def test_an_npu_without_its_packages_gets_a_warning_that_names_the_script(tmp_path, monkeypatch, tiny_folders, caplog):
     machine.build(tmp_path, monkeypatch, NO_IRON)
-    assert place_model(Settings(str(tiny_folders["e2b"])), lambda _: None).npu is None
+    assert place_model(Settings(str(tiny_folders["e2b"]))).npu is None
     [warning] = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
     assert "scripts/install-npu.sh" in warning
     for device in "npu", "hybrid":
         with pytest.raises(StartupError, match="IRON is not installed"):  # before any download
-            place_model(Settings("gemma4", device=device), lambda _: None)
+            place_model(Settings("gemma4", device=device))
 
 
 def test_without_an_npu_auto_says_so(tmp_path, monkeypatch, tiny_folders, caplog):
     machine.build(tmp_path, monkeypatch, {f"{NPU}/device": None})
-    assert "no Ryzen AI NPU" in place_model(Settings(str(tiny_folders["e2b"])), lambda _: None).description
+    assert "no Ryzen AI NPU" in place_model(Settings(str(tiny_folders["e2b"]))).description
     assert "WARNING" not in caplog.text
 
 

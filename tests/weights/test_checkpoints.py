@@ -199,6 +199,6 @@ def test_a_checkpoint_replaced_while_serving_is_an_error_and_not_garbage(tmp_pat
 
 def test_a_model_that_would_swap_is_refused(tiny_folders, monkeypatch, tmp_path):
     (tmp_path / "limit").write_text(str(2**29))
-    monkeypatch.setattr("iron_serve.weights.memory.CGROUP_LIMIT", tmp_path / "limit")
+    monkeypatch.setattr("iron_serve.machine.MEMORY_LIMIT", tmp_path / "limit")
     with pytest.raises(StartupError, match=r"needs 0\.6 GiB of memory, but only 0\.5"):
         load_weights(tiny_folders["llama"], 8)

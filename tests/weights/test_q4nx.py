@@ -10,8 +10,9 @@ from safetensors import safe_open
 
 from iron_serve.errors import StartupError
 from iron_serve.weights import q4nx_export
+from iron_serve.weights.formats import read_checkpoint
 from iron_serve.weights.hf_config import model_config
-from iron_serve.weights.packed import load_weights, read_checkpoint
+from iron_serve.weights.packed import load_weights
 from iron_serve.weights.quantize import round_with_minimums
 from tests.npu import models
 from tests.support.gguf_files import Type

@@ -14,7 +14,7 @@ from iron_serve.engine.npu.slots import Slot
 from iron_serve.engine.runner import Span
 from iron_serve.engine.sampling import Draw
 from iron_serve.operators.npu import packing, timings
-from iron_serve.operators.npu.catalogue import DECODE_ROWS, DeviceError, LMHead, Sample
+from iron_serve.operators.npu.catalogue import DECODE_ROWS, DeviceError, LMHead, Sample, require_finite
 from iron_serve.operators.npu.interface import Chain, LayerCall, Npu
 from iron_serve.weights.npu_geometry import PER_LAYER
 from iron_serve.weights.packed import Weights
@@ -71,8 +71,7 @@ class Decoder:
         self._rope.to_device()
         (stream.all_layers if wants_logits else stream.kv_layers)(position)
         self._x.to_host(0, self._state.strides[0])
-        if not np.isfinite(self._state[0]).all():  # Sample would draw a token from it all the same
-            raise DeviceError("the NPU produced values that are not finite")
+        require_finite(self._state[0])  # Sample would draw a token from it all the same
         stream.slot.keep_new_row(span.kv)
         if wants_logits:
             self._npu.run(self._head, self._y, self._head_weights, self._x)

@@ -16,7 +16,7 @@ from iron_serve.kernels import bfloats
 from iron_serve.kernels.activations import Activations
 from iron_serve.kernels.attention import PagedKv
 from iron_serve.operators.npu import timings
-from iron_serve.operators.npu.catalogue import ATTENTION_ROWS, DeviceError, Operator, PrefillAttention
+from iron_serve.operators.npu.catalogue import ATTENTION_ROWS, Operator, PrefillAttention, require_finite
 from iron_serve.operators.npu.interface import Buffer
 from iron_serve.operators.npu.recording import NpuDevice, NpuOperators, gemms_for, rounded_up
 from iron_serve.weights.npu_geometry import GLOBAL_HEAD, HEADS, WINDOW
@@ -66,8 +66,7 @@ class Prefill:
         ops = _PromptOperators(self._device, span, [a.head_size for a in self._weights.config.attentions])
         record_step(ops, self._weights, self._buffers, self._context, count, logit_rows=0)
         self._device.run(ops)
-        if not np.isfinite(self._buffers.hidden.floats[:count]).all():  # the prefix cache must not get such pages
-            raise DeviceError("the NPU produced values that are not finite")
+        require_finite(self._buffers.hidden.floats[:count])  # the prefix cache must not get such pages
 
 
 class _PromptOperators(NpuOperators):

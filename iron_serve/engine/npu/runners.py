@@ -79,3 +79,12 @@ class HybridModel(Model):
             rest.append(span)
         if any(span.tokens for span in rest):
             super()._run(rest)
+
+
+def npu_runner(
+    packed: Weights, for_cpu: Weights | None, device: NpuDevice, context: int, resident: bool
+) -> NpuModel | HybridModel:
+    """With weights for the CPU, it is the hybrid."""
+    if for_cpu is None:
+        return NpuModel(packed, device, context, resident)
+    return HybridModel(for_cpu, packed, device, context, resident)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
+import numpy as np
+
 from iron_serve.weights.npu_geometry import GLOBAL_HEAD, HEADS, PER_LAYER, SLIDING_HEAD, WINDOW, Geometry
 
 MOST_POSITIONS = 32768
@@ -23,6 +25,11 @@ class DeviceError(Exception):
 def require(holds: bool, operator: object, rule: str) -> None:
     if not holds:
         raise DeviceError(f"{operator} needs {rule}")
+
+
+def require_finite(values: np.ndarray) -> None:
+    if not np.isfinite(values).all():
+        raise DeviceError("the NPU produced values that are not finite")
 
 
 def q4nx_bytes(weights: int) -> int:

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from iron_serve.home import files_version
+
 ROOT = Path("/")
 NPU1, NPU2 = "0x1502", "0x17f0"  # PCI devices of AMD's
 LEAST_KERNEL, LEAST_FIRMWARE, LEAST_PEANO = (6, 11), (1, 1), (22,)
@@ -72,8 +74,7 @@ class System:
         files += [self._npus[NPU2] / name for name in ("revision", "fw_version")]
         # A checkout of IRON changes without any change of version.
         code = [_origin("pyxrt"), *(sorted(iron.parent.rglob("*.py")) if (iron := _origin("iron")) else ())]
-        states = [(path.stat().st_size, path.stat().st_mtime_ns) for path in code if path]
-        return [*map(_text, files), *map(_installed, OUR_PINS), states]
+        return [*map(_text, files), *map(_installed, OUR_PINS), files_version(filter(None, code))]
 
     def lockable_bytes(self) -> float:
         capabilities = re.search(r"CapEff:\s+(\w+)", _text(ROOT / "proc/self/status"))

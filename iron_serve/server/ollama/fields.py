@@ -11,11 +11,11 @@ from iron_serve.server.openai.chat import PastCall
 from iron_serve.server.openai.fields import FunctionTool
 from iron_serve.server.wire import (
     FAIL_FAST,
-    MOST_LOGPROBS,
     MOST_MESSAGES,
     MOST_TOOLS,
     THINKING_BUDGETS,
     Effort,
+    LogprobFields,
     SamplingFields,
     Stops,
     Wire,
@@ -45,21 +45,19 @@ def _word_as_schema(value: Any) -> Any:
     return {"type": "object"} if value == "json" else None if value == "" else value
 
 
-class OllamaRequest(Wire):
+class OllamaRequest(LogprobFields):
     model: str | None = None
     stream: bool = True
     format: Annotated[Json | None, BeforeValidator(_word_as_schema)] = None
     think: Annotated[Effort, BeforeValidator(_switch_as_effort)] = "none"
     options: ModelOptions = ModelOptions()
-    logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
 
     def neutral_options(self) -> Options:
         return Options(
             self.options.sampling(),
             max_tokens=self.options.num_predict if self.options.num_predict > 0 else None,
             stop=tuple(self.options.stop),
-            top_logprobs=self.top_logprobs if self.logprobs or self.top_logprobs else None,
+            top_logprobs=self.alternatives(),
             schema=self.format,
             thinking_budget=THINKING_BUDGETS.get(self.think),
         )

@@ -15,12 +15,12 @@ from iron_serve.server.openai.replies import Shape, reply
 from iron_serve.server.transport import LoadedService, new_id
 from iron_serve.server.wire import (
     FAIL_FAST,
-    MOST_LOGPROBS,
     MOST_MESSAGES,
     MOST_TOOLS,
     TEXT_AS_PART,
     THINKING_BUDGETS,
     Effort,
+    LogprobFields,
     Thinking,
     Wire,
     placed,
@@ -72,13 +72,11 @@ def _switch_as_thinking(value: Any) -> Any:
     return {"type": "enabled" if value else "disabled"} if isinstance(value, bool) else value
 
 
-class ChatRequest(GenerationRequest):
+class ChatRequest(GenerationRequest, LogprobFields):
     messages: Annotated[list[ChatMessage], FAIL_FAST] = Field(min_length=1, max_length=MOST_MESSAGES)
     tools: Annotated[list[FunctionTool], FAIL_FAST] = Field([], max_length=MOST_TOOLS)
     tool_choice: ChoiceOrWord = Choice()
     parallel_tool_calls: bool = True
-    logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
     reasoning_effort: Effort | None = Field(
         None, validation_alias=AliasChoices("reasoning_effort", AliasPath("reasoning", "effort"))
     )
@@ -108,7 +106,7 @@ class ChatRequest(GenerationRequest):
         asked = self.thinking.budget_tokens if self.thinking else None
         budgets = self.thinking_budget, asked, THINKING_BUDGETS.get(self.reasoning_effort)
         return replace(
-            self.options(self.top_logprobs if self.logprobs or self.top_logprobs else None),
+            self.options(self.alternatives()),
             tool_choice=self.tool_choice.neutral(self.parallel_tool_calls),
             thinking_budget=next((budget for budget in budgets if budget is not None), None),
         )

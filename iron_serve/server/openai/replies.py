@@ -34,9 +34,24 @@ async def reply(
     kind = shape.chunk_object if body.stream else shape.whole_object
     head = {"id": transport.new_id(f"{shape.id_prefix}-"), "object": kind, "created": int(time.time()), "model": model}
     if body.stream:
-        return transport.stream_response(_events(head, generation, shape, body.stream_options.include_usage))
+        return stream(_events(head, generation, shape, body.stream_options.include_usage))
     choices = [_choice(delta, shape.whole(delta)) for delta in await generation.whole()]
     return transport.json_response(head | {"choices": choices, "usage": _usage(generation)})
+
+
+def stream(events: AsyncIterator[str]) -> Response:
+    """End the events as OpenAI does: with [DONE], or else with an error."""
+
+    async def frames() -> AsyncIterator[str]:
+        try:
+            async for event in events:
+                yield event
+        except RequestError as error:
+            yield transport.sse(openai_error(error))
+        else:
+            yield "data: [DONE]\n\n"
+
+    return transport.stream_response(frames())
 
 
 async def _events(head: Json, generation: Generation, shape: Shape, include_usage: bool) -> AsyncIterator[str]:
@@ -44,19 +59,11 @@ async def _events(head: Json, generation: Generation, shape: Shape, include_usag
     if shape.opening:
         for choice in range(len(generation.sequences)):
             yield transport.sse(head | {"choices": [_choice(Delta(choice), shape.opening)]})
-    try:
-        async for delta in transport.with_pauses(generation):
-            yield (
-                transport.sse(head | {"choices": [_choice(delta, shape.chunk(delta))]})
-                if delta
-                else transport.SSE_COMMENT
-            )
-    except RequestError as error:
-        yield transport.sse(openai_error(error))
-        return
+    async for delta in transport.with_pauses(generation):
+        chunk = delta and head | {"choices": [_choice(delta, shape.chunk(delta))]}
+        yield transport.sse(chunk) if chunk else transport.SSE_COMMENT
     if include_usage:
         yield transport.sse(head | {"choices": [], "usage": _usage(generation)})
-    yield "data: [DONE]\n\n"
 
 
 def _choice(delta: Delta, content: Json) -> Json:

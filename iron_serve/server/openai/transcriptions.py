@@ -9,10 +9,9 @@ from pydantic import Field
 
 from iron_serve.chat.conversation import Conversation, Json, Message, Options
 from iron_serve.chat.generation import Generation
-from iron_serve.errors import RequestError
 from iron_serve.media.attachment import Attachment
 from iron_serve.server import transport
-from iron_serve.server.errors import openai_error
+from iron_serve.server.openai.replies import stream
 from iron_serve.server.transport import LoadedService
 from iron_serve.server.wire import SamplingFields
 
@@ -79,7 +78,7 @@ async def transcriptions(
     generations = service.generate_by_window(Conversation([message]), options)
     transcript = Transcript(request, await anext(generations), generations)  # so a refusal precedes the headers
     if body.stream:
-        return transport.stream_response(_events(transcript))
+        return stream(_events(transcript))
     async for _ in transcript.pieces():
         pass
     if body.response_format == "text":
@@ -88,11 +87,6 @@ async def transcriptions(
 
 
 async def _events(transcript: Transcript) -> AsyncIterator[str]:
-    try:
-        async for piece in transcript.pieces():
-            yield transport.sse({"type": "transcript.text.delta", "delta": piece}) if piece else transport.SSE_COMMENT
-    except RequestError as error:
-        yield transport.sse(openai_error(error))
-        return
+    async for piece in transcript.pieces():
+        yield transport.sse({"type": "transcript.text.delta", "delta": piece}) if piece else transport.SSE_COMMENT
     yield transport.sse({"type": "transcript.text.done"} | transcript.whole())
-    yield "data: [DONE]\n\n"
