@@ -12,7 +12,9 @@ from iron_serve.kernels.tiles import (
     inlined,
     load,
     low_byte,
+    low_half,
     maximum,
+    pair_sums,
     rint,
     row_max,
     row_sum,
@@ -26,7 +28,8 @@ GROUP = 32
 # large by zero * (sum of the inputs); the offset for that is worked out here, once, for the zero of each layout.
 SCALE = 32
 TOTAL = 36  # scale * sum of the codes, which a weight's minimum multiplies
-OFFSET_4_BIT, OFFSET_8_BIT, OFFSET_6_BIT = 40, 44, 48  # the last is two, one for each half of the group
+OFFSET_4_BIT, OFFSET_8_BIT = 40, 44
+OFFSET_6_BIT = 48  # unscaled, as int16: for each half of the group, the `pair_sums` that the dot product starts from
 RECORD = 56
 
 SMALLEST_PEAK = 1e-30  # keeps the reciprocal of an all-zero group finite
@@ -66,13 +69,13 @@ def quantize_span(floats: Floats, records: Bytes, start: int, stop: int) -> None
         peak = maximum(row_max(absolute(load(x, GROUP))), SMALLEST_PEAK)
         scale, inverse = peak * (1 / 127), 127.0 / peak
         low, high = rint(load(x, 16) * inverse), rint(load(x + 16, 16) * inverse)
-        low_sum, high_sum = row_sum(low), row_sum(high)
-        total = (low_sum + high_sum) * scale
+        low_sums, high_sums = pair_sums(low), pair_sums(high)
+        total = row_sum(low_sums + high_sums) * scale
         store(record, low_byte(to_int(low)))
         store(record + 16, low_byte(to_int(high)))
         store(record + SCALE, scale)
         store(record + TOTAL, total)
         store(record + OFFSET_4_BIT, total * -8)
         store(record + OFFSET_8_BIT, total * -128)
-        store(record + OFFSET_6_BIT, low_sum * scale * -32)
-        store(record + OFFSET_6_BIT + 4, high_sum * scale * -32)
+        store(record + OFFSET_6_BIT, low_half(to_int(low_sums * -32)))
+        store(record + OFFSET_6_BIT + 4, low_half(to_int(high_sums * -32)))

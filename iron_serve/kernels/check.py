@@ -111,9 +111,12 @@ class Check:
         scales, minimums = (self.normal(2, outputs, inputs // layout.block) / 1000).astype(np.float16)  # some subnormal
         subscales = self.rng.integers(-128, 128, (outputs, inputs // layout.group), np.int8)
         codes = self.rng.integers(0, 2**layout.bits, (outputs, inputs), np.uint8)
-        has_subscales = layout.block > layout.group
         return Codes(
-            layout, codes, scales, minimums if layout.has_minimums else None, subscales if has_subscales else None
+            layout,
+            codes,
+            scales,
+            minimums if layout.has_minimums else None,
+            subscales if layout.has_subscales else None,
         )
 
     def activations(self, count: int, width: int) -> Activations:

@@ -1,5 +1,7 @@
 """The exact integer dot product of one group: the only code that names CPU instructions."""
 
+from collections.abc import Iterator
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
@@ -7,51 +9,82 @@ from numba import types
 from numba.core import cgutils
 
 from iron_serve.kernels import emit
+from iron_serve.kernels.activations import GROUP, OFFSET_6_BIT
 from iron_serve.kernels.emit import I8, I16, I32, filled
 from iron_serve.kernels.isa import Isa
-from iron_serve.kernels.panels import STEP_BYTES, Layout
+from iron_serve.kernels.panels import PANEL, SIX_BIT_SHIFTS, STEP_BYTES, Layout
 from iron_serve.kernels.tiles import Function, TileType, lowered, primitive
 
 
 def group_dot(isa: Isa, layout: Layout, rows: int, lanes: int) -> Function:
-    """Return `dot(codes, inputs, stride)`: each row's int8 inputs times the codes."""
+    """Return `dot(codes, subscales, records, stride)`: each row's 32 inputs times the codes.
 
-    def emitter(b: ir.IRBuilder, codes: ir.Value, inputs: ir.Value, stride: ir.Value) -> ir.Value:
+    With subscales, each part of the sum has the codes' zero taken off, and is multiplied by its subscale.
+    """
+
+    def emitter(b: ir.IRBuilder, codes: ir.Value, subscales: ir.Value, records: ir.Value, stride: ir.Value) -> ir.Value:
+        group = _Group(b, isa, layout, lanes, codes, subscales, emit.rows(b, records, stride, rows))
         sums = [ir.VectorType(I32, lanes)(None)] * rows
-        group = _Group(b, isa, layout, lanes, codes, emit.rows(b, inputs, stride, rows))
-        return cgutils.pack_array(b, group.add_by_quads(sums) if isa.sums_quads else group.add_by_pairs(sums))
+        for part in range(GROUP // layout.group):
+            for terms in group.by_quads(part) if isa.sums_quads else group.by_pairs(part):
+                sums = list(map(b.add, sums, terms))
+        return cgutils.pack_array(b, sums)
 
-    def dot(_: Any, codes: Any, inputs: Any, stride: Any) -> Any:
-        return lowered(TileType(types.int32, rows, lanes), emitter, codes, inputs, stride)
+    def dot(_: Any, codes: Any, subscales: Any, records: Any, stride: Any) -> Any:
+        return lowered(TileType(types.int32, rows, lanes), emitter, codes, subscales, records, stride)
 
     return primitive(dot)
 
 
 class _Group:
     def __init__(
-        self, b: ir.IRBuilder, isa: Isa, layout: Layout, lanes: int, codes: ir.Value, rows: list[ir.Value]
-    ) -> None:
+        self, b: ir.IRBuilder, isa: Isa, layout: Layout, lanes: int,
+        codes: ir.Value, subscales: ir.Value, rows: list[ir.Value],
+    ) -> None:  # fmt: skip
         self.b, self.native, self.bits, self.lanes = b, bool(isa.features), layout.bits, lanes
         self.steps, self.address, self.rows = layout.group // 4, codes, rows
+        self.subscales = subscales if layout.has_subscales else None
 
-    def add_by_quads(self, sums: list[ir.Value]) -> list[ir.Value]:
-        for step in range(self.steps):
+    def by_quads(self, part: int) -> Iterator[list[ir.Value]]:
+        b = self.b
+        sums = [
+            emit.spread(b, b.add(*(b.sext(x, I32) for x in self.offsets(row, part))), self.lanes) for row in self.rows
+        ]
+        for step in range(part * self.steps, (part + 1) * self.steps):
             codes = self.codes(step)
-            sums = [self.quads(total, codes, self.inputs(row, step)) for row, total in enumerate(sums)]
-        return sums
+            sums = [
+                self.quads(total, codes, self.inputs(row, step)) for row, total in zip(self.rows, sums, strict=True)
+            ]
+        factors = self.factors(part)
+        yield [b.mul(total, factors) for total in sums]
 
-    def add_by_pairs(self, sums: list[ir.Value]) -> list[ir.Value]:
-        """Add up in 16 bits for as many steps as cannot overflow. Even one 8-bit step can, so those go by nibbles."""
+    def by_pairs(self, part: int) -> Iterator[list[ir.Value]]:
+        """Add up in 16 bits. A part of 6-bit codes fits once its offsets are in, and one of 8-bit codes by nibbles."""
         b, bits = self.b, 4 if self.bits == 8 else self.bits
-        run = 32767 // (2 * (2**bits - 1) * 127)
         for shift in range(0, self.bits, bits):
-            for first in range(0, self.steps, run):
-                narrow = [ir.VectorType(I16, 2 * self.lanes)(None)] * len(sums)
-                for step in range(first, first + run):
-                    codes = self.field(self.codes(step), shift, bits)
-                    narrow = [self.pairs(n, codes, self.inputs(row, step)) for row, n in enumerate(narrow)]
-                sums = [b.add(total, self.widen(n, 1 << shift)) for total, n in zip(sums, narrow, strict=True)]
-        return sums
+            sums = [self.both_offsets(row, part) for row in self.rows]
+            for step in range(part * self.steps, (part + 1) * self.steps):
+                codes = self.field(self.codes(step), shift, bits)
+                sums = [self.pairs(n, codes, self.inputs(row, step)) for row, n in zip(self.rows, sums, strict=True)]
+            factors = self.factors(part)
+            yield [self.widen(total, b.shl(factors, filled(factors, shift))) for total in sums]
+
+    def offsets(self, row: ir.Value, part: int) -> list[ir.Value]:
+        if self.subscales is None:
+            return [I16(0)] * 2
+        return [emit.read(self.b, cgutils.gep(self.b, row, OFFSET_6_BIT + 4 * part + at), I16) for at in (0, 2)]
+
+    def both_offsets(self, row: ir.Value, part: int) -> ir.Value:
+        if self.subscales is None:
+            return ir.VectorType(I16, 2 * self.lanes)(None)
+        return emit.view(self.b, self.inputs(row, OFFSET_6_BIT // 4 + part), I16)
+
+    def factors(self, part: int) -> ir.Value:
+        words = ir.VectorType(I32, self.lanes)
+        if self.subscales is None:
+            return words([1] * self.lanes)
+        octets = emit.read(self.b, cgutils.gep(self.b, self.subscales, part * PANEL), ir.VectorType(I8, self.lanes))
+        return self.b.sext(octets, words)
 
     def codes(self, step: int) -> ir.Value:
         """Undo `panels._squeeze` for one step."""
@@ -60,29 +93,30 @@ class _Group:
             return self.field(self.word(step // 2), 4 * (step % 2), 4)
         if self.bits == 8:
             return self.word(step)
-        if step < 3:
-            return self.field(self.word(step), 0, 6)
-        low, middle, high = (self.field(self.word(word), 6 - 2 * word, 2, at=2 * word) for word in range(3))
-        return b.or_(b.or_(low, middle), high)
+        if step % 4 < 3:
+            return self.field(self.word(step - step // 4), 0, 6)
+        words = [emit.view(b, self.word(step // 4 * 3 + index), I32) for index in range(3)]
+        shifted = [b.lshr(word, filled(word, shift)) for word, shift in zip(words, SIX_BIT_SHIFTS, strict=True)]
+        return self.field(emit.view(b, reduce(b.xor, shifted), I8), 0, 6)
 
     def word(self, index: int) -> ir.Value:
         return emit.read(
             self.b, cgutils.gep(self.b, self.address, index * STEP_BYTES), ir.VectorType(I8, 4 * self.lanes)
         )
 
-    def field(self, octets: ir.Value, shift: int, bits: int, at: int = 0) -> ir.Value:
-        """Shift each byte right, and keep `bits` bits from bit `at`."""
+    def field(self, octets: ir.Value, shift: int, bits: int) -> ir.Value:
+        """Shift each byte right, and keep `bits` bits."""
         shifted = self.b.lshr(octets, filled(octets, shift))
-        return self.b.and_(shifted, filled(octets, (2**bits - 1) << at))
+        return self.b.and_(shifted, filled(octets, 2**bits - 1))
 
-    def inputs(self, row: int, step: int) -> ir.Value:
-        four = emit.read(self.b, cgutils.gep(self.b, self.rows[row], 4 * step), I32)
+    def inputs(self, row: ir.Value, step: int) -> ir.Value:
+        four = emit.read(self.b, cgutils.gep(self.b, row, 4 * step), I32)
         return emit.view(self.b, emit.spread(self.b, four, self.lanes), I8)
 
     def quads(self, sums: ir.Value, codes: ir.Value, inputs: ir.Value) -> ir.Value:
         if self.native:
             return self.pinned(self.instruction("avx512.vpdpbusd.512", 512, I32, sums, codes, inputs), 512)
-        even, odd = (self.widen(products, 1) for products in self.products(codes, inputs))
+        even, odd = (self.widen(products, filled(sums, 1)) for products in self.products(codes, inputs))
         return self.b.add(sums, self.b.add(even, odd))
 
     def pairs(self, sums: ir.Value, codes: ir.Value, inputs: ir.Value) -> ir.Value:
@@ -92,15 +126,17 @@ class _Group:
         return self.pinned(b.add(sums, self.instruction("avx2.pmadd.ub.sw", 256, I16, codes, inputs)), 256)
 
     def pinned(self, sums: ir.Value, register_bits: int) -> ir.Value:
-        """Empty assembly keeps the work in the order written. LLVM's own order spills up to a third of it."""
+        """Keep the work in the order written. LLVM's own order spills up to a third of it."""
         b, registers = self.b, emit.split(self.b, sums, 32 * self.lanes // register_bits)
-        return emit.join(b, [b.asm(ir.FunctionType(x.type, [x.type]), "", "=v,0", [x], True) for x in registers])
+        return emit.join(b, [emit.opaque(b, x, "v") for x in registers])
 
-    def widen(self, narrow: ir.Value, factor: int) -> ir.Value:
+    def widen(self, narrow: ir.Value, factors: ir.Value) -> ir.Value:
+        """Add neighbours, and multiply."""
+        b = self.b
         if self.native:
-            return self.instruction("avx2.pmadd.wd", 256, I32, narrow, filled(narrow, factor))
-        total = self.b.add(*self.halves(emit.view(self.b, narrow, I32), self.b.ashr))
-        return self.b.mul(total, filled(total, factor))
+            twice = emit.pick(b, emit.view(b, factors, I16), [lane // 2 * 2 for lane in range(2 * self.lanes)])
+            return self.instruction("avx2.pmadd.wd", 256, I32, narrow, twice)
+        return b.mul(b.add(*self.halves(emit.view(b, narrow, I32), b.ashr)), factors)
 
     def products(self, codes: ir.Value, inputs: ir.Value) -> list[ir.Value]:
         """Multiply the even bytes, and the odd ones, into 16 bits."""

@@ -49,3 +49,8 @@ def filled(like: ir.Value, value: float) -> ir.Constant:
 
 def rows(b: ir.IRBuilder, first: ir.Value, stride: ir.Value, count: int) -> list[ir.Value]:
     return [b.gep(first, [b.mul(stride, I64(row))]) for row in range(count)]
+
+
+def opaque(b: ir.IRBuilder, value: ir.Value, register_class: str) -> ir.Value:
+    """Pass a value through empty assembly, which LLVM can neither see into nor reorder."""
+    return b.asm(ir.FunctionType(value.type, [value.type]), "", f"={register_class},0", [value], True)

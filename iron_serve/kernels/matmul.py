@@ -10,7 +10,7 @@ from iron_serve.kernels.dot import group_dot
 from iron_serve.kernels.isa import Isa
 from iron_serve.kernels.launch import LINE, Call, Kernel, row_stride
 from iron_serve.kernels.numerics import from_half
-from iron_serve.kernels.panels import BF16, PANEL, Layout, Matrix
+from iron_serve.kernels.panels import BF16, PANEL, Q4_0, Q8_0, Layout, Matrix
 from iron_serve.kernels.tiles import (
     Bytes,
     Floats,
@@ -33,8 +33,8 @@ from iron_serve.kernels.tiles import (
 
 BAND_BYTES = 400_000  # a band of rows stays in L2 while the panels pass over it
 BAND_MULTIPLE = 24  # of every tile's height
-ONE_ROW_GRAIN = 4  # panels: a thread reads fewer more slowly than it would wait for another to read them
-OFFSETS = {4: activations.OFFSET_4_BIT, 6: activations.OFFSET_6_BIT, 8: activations.OFFSET_8_BIT}
+ONE_ROW_GRAIN = 4  # the fewest panels that a thread claims: shorter runs draw on memory too slowly
+OFFSETS = {Q4_0: activations.OFFSET_4_BIT, Q8_0: activations.OFFSET_8_BIT}  # Q6_K's is part of its dot product
 
 
 def matmul(isa: Isa, x: Activations, matrix: Matrix, out: np.ndarray) -> Call:
@@ -52,7 +52,7 @@ def matmul(isa: Isa, x: Activations, matrix: Matrix, out: np.ndarray) -> Call:
 
 @cache
 def matmul_kernel(isa: Isa, layout: Layout) -> Kernel:
-    product, streams = panel_product(isa, layout), 1 if layout is BF16 else isa.streams
+    product, streams = panel_product(isa, layout), _streams(isa, layout)
 
     def multiply(
         first: int, last: int, _: Bytes,
@@ -107,6 +107,10 @@ def panel_product(isa: Isa, layout: Layout) -> Function:
     return product
 
 
+def _streams(isa: Isa, layout: Layout) -> int:
+    return 1 if layout is BF16 else isa.streams
+
+
 def _float_tile(_: Isa, layout: Layout, rows: int, lanes: int) -> Function:
     pairs = lanes // 2  # a 32-bit word holds two weights, and one instruction widens either
 
@@ -131,28 +135,26 @@ def _float_tile(_: Isa, layout: Layout, rows: int, lanes: int) -> Function:
 def _integer_tile(isa: Isa, layout: Layout, rows: int, lanes: int) -> Function:
     """All the tile's strips of outputs take their turn at each group, so that each panel is read front to back."""
     dot, widen = group_dot(isa, layout, rows, lanes), extend_half if isa.features else from_half
-    parts, block_bytes, header_bytes = layout.block // layout.group, layout.block_bytes, layout.header_bytes
-    has_minimums, offset, group = layout.has_minimums, OFFSETS[layout.bits], layout.group
-    group_bytes, lines = PANEL * group * layout.bits // 8, -(-block_bytes // parts * lanes // PANEL // LINE)
-    block, streams = layout.block, isa.streams if rows == 1 else 1
-    room = rows * streams * PANEL
+    parts, block_bytes, header_bytes = layout.block // GROUP, layout.block_bytes, layout.header_bytes
+    has_minimums, offset, subscales = layout.has_minimums, OFFSETS.get(layout, 0), PANEL * GROUP // layout.group
+    group_bytes, lines = PANEL * GROUP * layout.bits // 8, -(-block_bytes // parts * lanes // PANEL // LINE)
+    block, streams = layout.block, _streams(isa, layout) if rows == 1 else 1
+    room, in_registers = rows * streams * PANEL, lanes == PANEL
 
     @inlined
     def add_group(totals: Floats, x: Bytes, x_stride: int, header: Bytes, lane: int, part: int) -> None:
-        record, half = x + part * group // GROUP * RECORD, part * group % GROUP // 16
-        halves, words = pointer(header, np.uint16) + lane, x_stride >> 2
-        sums = to_float(dot(header + header_bytes + part * group_bytes + 4 * lane, record + 16 * half, x_stride))
-        scales = widen(load(halves, lanes))
-        if parts > 1:
-            scales = scales * to_float(load(pointer(header, np.int8) + (2 + part) * PANEL + lane, lanes))
+        record, halves, words = x + part * RECORD, pointer(header, np.uint16) + lane, x_stride >> 2
+        codes = header + header_bytes + part * group_bytes + 4 * lane
+        sums = to_float(dot(codes, header + 2 * PANEL + part * subscales + lane, record, x_stride))
         scales_of_rows = load_column(pointer(record + SCALE, np.float32), words, rows)
-        total = load_rows(totals, lanes, rows, lanes)
+        if offset:
+            sums = fma(sums, scales_of_rows, load_column(pointer(record + offset, np.float32), words, rows))
+        else:
+            sums = sums * scales_of_rows
+        total = fma(sums, widen(load(halves, lanes)), load_rows(totals, lanes, rows, lanes))
         if has_minimums:
             totals_of_rows = load_column(pointer(record + TOTAL, np.float32), words, rows)
-            total = fma(widen(load(halves + PANEL, lanes)), totals_of_rows, fma(sums * scales_of_rows, scales, total))
-        else:
-            offsets = load_column(pointer(record + offset, np.float32) + half, words, rows)
-            total = fma(fma(sums, scales_of_rows, offsets), scales, total)
+            total = fma(widen(load(halves + PANEL, lanes)), totals_of_rows, total)
         store_rows(totals, total, lanes)
 
     @inlined
@@ -171,14 +173,14 @@ def _integer_tile(isa: Isa, layout: Layout, rows: int, lanes: int) -> Function:
         out: Floats, out_stride: int, x: Bytes, x_stride: int,
         weights: Bytes, panels: int, apart: int, panel_bytes: int, inputs: int, ahead: Bytes, pace: int,
     ) -> int:  # fmt: skip
-        totals, panels, spacing = local_floats(room), panels if streams > 1 else 1, apart * panel_bytes
+        totals, panels, spacing = local_floats(room, in_registers), panels if streams > 1 else 1, apart * panel_bytes
         for lane in range(0, panels * PANEL, lanes):
             store_rows(totals + lane * rows, zeros(rows, lanes), lanes)
         for _ in range(inputs // block):
             for part in range(parts):
                 add_strips(totals, x, x_stride, weights, panels, spacing, part, ahead)
                 ahead = ahead + block_bytes // parts * pace // LINE
-            weights, x = weights + block_bytes, x + block // GROUP * RECORD
+            weights, x = weights + block_bytes, x + parts * RECORD
         for lane in range(0, panels * PANEL, lanes):
             place = lane // PANEL * apart * PANEL + lane % PANEL
             store_rows(out + place, load_rows(totals + lane * rows, lanes, rows, lanes), out_stride)

@@ -6,11 +6,14 @@ the shape that the dot-product instructions take. A bf16 panel is simply [inputs
 """
 
 from dataclasses import dataclass
+from functools import reduce
+from operator import xor
 
 import numpy as np
 
 PANEL = 32
 STEP_BYTES = 4 * PANEL
+SIX_BIT_SHIFTS = (6, 4, 2)
 
 
 @dataclass(frozen=True)
@@ -23,8 +26,12 @@ class Layout:
     has_minimums: bool = False
 
     @property
+    def has_subscales(self) -> bool:
+        return self.block > self.group
+
+    @property
     def header_bytes(self) -> int:
-        subscales = self.block // self.group if self.block > self.group else 0
+        subscales = self.block // self.group if self.has_subscales else 0
         return 0 if self is BF16 else PANEL * (2 + 2 * self.has_minimums + subscales)
 
     @property
@@ -76,11 +83,17 @@ def pack(matrix: Codes) -> Matrix:
 
 
 def _squeeze(steps: np.ndarray, bits: int) -> np.ndarray:
-    """Put two 4-bit steps in the bytes of one, or four 6-bit steps in those of three."""
+    """Put two 4-bit steps in the bytes of one, or four 6-bit steps in those of three.
+
+    The fourth is then the XOR of the three, shifted right, and needs one mask rather than three. That mixes in
+    other codes' bits, so their top bits hold it with the same already mixed in.
+    """
     if bits == 4:
         return steps[:, 0::2] | steps[:, 1::2] << 4
     if bits == 6:
-        words = [steps[:, word::4] | (steps[:, 3::4] << 6 - 2 * word) & 0xC0C0C0C0 for word in range(3)]
+        three = [(steps[:, word::4], shift) for word, shift in enumerate(SIX_BIT_SHIFTS)]
+        fourth = reduce(xor, (step >> shift for step, shift in three), steps[:, 3::4])
+        words = [step | (fourth << shift) & 0xC0C0C0C0 for step, shift in three]
         return np.stack(words, axis=2).reshape(len(steps), -1)
     return steps
 

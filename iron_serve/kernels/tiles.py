@@ -108,16 +108,20 @@ def pointer(_: Any, address: Any, dtype: Any) -> Any:
 
 
 @primitive
-def local_floats(_: Any, count: Any) -> Any:
-    """Return floats on the stack. LLVM keeps them in registers if every index is a constant."""
+def local_floats(_: Any, count: Any, fit_registers: Any) -> Any:
+    """Return floats on the stack, which LLVM will try to keep in registers.
 
-    def emitter(b: ir.IRBuilder, _: ir.Value) -> ir.Value:
+    If they cannot fit, their address is hidden from it in empty assembly: its own spills cost 7% more.
+    """
+
+    def emitter(b: ir.IRBuilder, *_: ir.Value) -> ir.Value:
         with b.goto_entry_block():
             floats = b.alloca(ir.ArrayType(ir.FloatType(), count.literal_value))
         floats.align = 64
-        return cgutils.gep(b, floats, 0, 0)
+        first = cgutils.gep(b, floats, 0, 0)
+        return first if fit_registers.literal_value else emit.opaque(b, first, "r")
 
-    return lowered(types.CPointer(types.float32), emitter, count)
+    return lowered(types.CPointer(types.float32), emitter, count, fit_registers)
 
 
 @primitive
@@ -230,16 +234,27 @@ maximum = primitive(lambda _, x, y: _rowwise(_larger, x, y))
 minimum = primitive(lambda _, x, y: _rowwise(_smaller, x, y))
 
 
+def _fold(b: ir.IRBuilder, row: ir.Value, combine: Emitter, lanes: int) -> ir.Value:
+    """Fold the row's upper half onto its lower until so many lanes are left."""
+    while row.type.count > lanes:
+        row = combine(b, *emit.split(b, row, 2))
+    return row
+
+
 def _reduction(combine: Emitter) -> Function:
-    """Fold each row's upper half onto its lower until one lane is left."""
-
-    def emitter(b: ir.IRBuilder, row: ir.Value) -> ir.Value:
-        while row.type.count > 1:
-            row = combine(b, *emit.split(b, row, 2))
-        return row
-
-    return primitive(lambda _, x: _rowwise(emitter, x, lanes=1))
+    return primitive(lambda _, x: _rowwise(lambda b, row: _fold(b, row, combine, 1), x, lanes=1))
 
 
 row_sum = _reduction(ir.IRBuilder.fadd)
 row_max = _reduction(_larger)
+
+
+@primitive
+def pair_sums(_: Any, x: Any) -> Any:
+    """Return two lanes: the sum of the first two of every four, and that of the other two."""
+
+    def emitter(b: ir.IRBuilder, row: ir.Value) -> ir.Value:
+        four = _fold(b, row, ir.IRBuilder.fadd, 4)
+        return b.fadd(emit.pick(b, four, (0, 2)), emit.pick(b, four, (1, 3)))
+
+    return _rowwise(emitter, x, lanes=2)

@@ -32,14 +32,14 @@ def matmul(x: Array, matrix: Codes) -> Array:
     assert matrix.scales is not None
     codes, row_scales = quantize(x)
     total = np.zeros((len(x), len(matrix.codes)), np.float32)
-    for k in range(0, x.shape[1], layout.group):
-        inputs, row_scale = codes[:, k : k + layout.group], row_scales[:, k // GROUP, None]
-        sums = inputs @ matrix.codes[:, k : k + layout.group].astype(np.int64).T
+    weights, zero = matrix.codes.astype(np.int64), layout.zero
+    if matrix.subscales is not None:
+        weights, zero = (weights - zero) * matrix.subscales.repeat(layout.group, axis=1), 0
+    for k in range(0, x.shape[1], GROUP):
+        inputs, row_scale = codes[:, k : k + GROUP], row_scales[:, k // GROUP, None]
+        sums = inputs @ weights[:, k : k + GROUP].T
         row_total = row_scale * inputs.sum(axis=1, keepdims=True).astype(np.float32)
-        scale = matrix.scales[:, k // layout.block].astype(np.float32)
-        if matrix.subscales is not None:
-            scale = scale * matrix.subscales[:, k // layout.group]
-        total = _fma(_fma(sums, row_scale, row_total * -layout.zero), scale, total)
+        total = _fma(_fma(sums, row_scale, row_total * -zero), matrix.scales[:, k // layout.block], total)
         if matrix.minimums is not None:
             total = _fma(matrix.minimums[:, k // layout.block], row_total, total)
     return total
