@@ -11,6 +11,7 @@ from iron_serve.kernels.rows import rotation_by
 from iron_serve.weights.packed import Weights
 
 Row = tuple[Span, int]  # a span, and an offset into it
+ROWS_AT_ONCE = 32  # of the wide per-layer table, so that numpy's temporaries stay in cache
 
 
 def cover(spans: Sequence[Span], context: int, logit_rows: int) -> None:
@@ -45,7 +46,7 @@ class Inputs:
 
         A soft token's embedding comes unscaled from its tower, and its per-layer input is that of token 0.
         """
-        config, tables, count = self._config, self._tables, len(rows)
+        config, tables = self._config, self._tables
         soft = {
             row: span.soft[at] for row, (span, offset) in enumerate(rows) if (at := span.start + offset) in span.soft
         }
@@ -55,6 +56,9 @@ class Inputs:
         for row, embedding in soft.items():
             embeddings[row] = embedding
         if width := config.per_layer_width:
-            slices = tables["per_layer_token_embd"].lookup(tokens).reshape(count, -1, width).transpose(1, 0, 2)
-            np.multiply(slices, math.sqrt(width), out=per_layer[:, :count])
+            order = np.argsort(tokens)  # so that a token's repeats share one read
+            for start in range(0, len(order), ROWS_AT_ONCE):
+                part = order[start : start + ROWS_AT_ONCE]
+                slices = tables["per_layer_token_embd"].lookup(tokens[part]) * math.sqrt(width)
+                per_layer[:, part] = slices.reshape(len(part), -1, width).swapaxes(0, 1)
         return embeddings
