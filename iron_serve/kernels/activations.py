@@ -8,6 +8,7 @@ from iron_serve.kernels.launch import aligned
 from iron_serve.kernels.tiles import (
     Bytes,
     Floats,
+    Tile,
     absolute,
     inlined,
     load,
@@ -24,14 +25,14 @@ from iron_serve.kernels.tiles import (
 
 GROUP = 32
 
-# A group's record: 32 int8 codes, then these floats. Weight codes are unsigned, so a sum of products is too
+# A group's record: 32 int8 codes, then these fields. Weight codes are unsigned, so a sum of products is too
 # large by zero * (sum of the inputs); the offset for that is worked out here, once, for the zero of each layout.
 SCALE = 32
 TOTAL = 36  # scale * sum of the codes, which a weight's minimum multiplies
 OFFSET_4_BIT, OFFSET_8_BIT = 40, 44
-OFFSET_6_BIT = 48  # unscaled, as int16: for each half of the group, the `pair_sums` that the dot product starts from
-RECORD = 56
-
+# 6-bit codes' offsets are integers that the sums start from, for each half of the group.
+PAIR_STARTS, QUAD_STARTS = 48, 56  # as two int16, for sums of pairs of inputs; as an int32
+RECORD = 64
 SMALLEST_PEAK = 1e-30  # keeps the reciprocal of an all-zero group finite
 
 
@@ -77,5 +78,11 @@ def quantize_span(floats: Floats, records: Bytes, start: int, stop: int) -> None
         store(record + TOTAL, total)
         store(record + OFFSET_4_BIT, total * -8)
         store(record + OFFSET_8_BIT, total * -128)
-        store(record + OFFSET_6_BIT, low_half(to_int(low_sums * -32)))
-        store(record + OFFSET_6_BIT + 4, low_half(to_int(high_sums * -32)))
+        _store_starts(record, low_sums * -32)
+        _store_starts(record + 4, high_sums * -32)
+
+
+@inlined
+def _store_starts(record: Bytes, offsets: Tile) -> None:
+    store(record + PAIR_STARTS, low_half(to_int(offsets)))
+    store(record + QUAD_STARTS, to_int(row_sum(offsets)))

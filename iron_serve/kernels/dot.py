@@ -9,7 +9,7 @@ from numba import types
 from numba.core import cgutils
 
 from iron_serve.kernels import emit
-from iron_serve.kernels.activations import GROUP, OFFSET_6_BIT
+from iron_serve.kernels.activations import GROUP, PAIR_STARTS, QUAD_STARTS
 from iron_serve.kernels.emit import I8, I16, I32, filled
 from iron_serve.kernels.isa import Isa
 from iron_serve.kernels.panels import PANEL, SIX_BIT_SHIFTS, STEP_BYTES, Layout
@@ -39,49 +39,41 @@ def group_dot(isa: Isa, layout: Layout, rows: int, lanes: int) -> Function:
 class _Group:
     def __init__(
         self, b: ir.IRBuilder, isa: Isa, layout: Layout, lanes: int,
-        codes: ir.Value, subscales: ir.Value, rows: list[ir.Value],
+        codes: ir.Value, subscales: ir.Value, records: list[ir.Value],
     ) -> None:  # fmt: skip
         self.b, self.native, self.bits, self.lanes = b, bool(isa.features), layout.bits, lanes
-        self.steps, self.address, self.rows = layout.group // 4, codes, rows
-        self.subscales = subscales if layout.has_subscales else None
+        self.layout, self.address, self.subscales, self.records = layout, codes, subscales, records
 
     def by_quads(self, part: int) -> Iterator[list[ir.Value]]:
-        b = self.b
-        sums = [
-            emit.spread(b, b.add(*(b.sext(x, I32) for x in self.offsets(row, part))), self.lanes) for row in self.rows
-        ]
-        for step in range(part * self.steps, (part + 1) * self.steps):
+        sums = self.starts(QUAD_STARTS, part, I32)
+        for step in self.steps(part):
             codes = self.codes(step)
-            sums = [
-                self.quads(total, codes, self.inputs(row, step)) for row, total in zip(self.rows, sums, strict=True)
-            ]
+            sums = [self.quads(total, codes, self.spread(row, 4 * step, I8)) for row, total in enumerate(sums)]
         factors = self.factors(part)
-        yield [b.mul(total, factors) for total in sums]
+        yield [self.b.mul(total, factors) for total in sums]
 
     def by_pairs(self, part: int) -> Iterator[list[ir.Value]]:
-        """Add up in 16 bits. A part of 6-bit codes fits once its offsets are in, and one of 8-bit codes by nibbles."""
-        b, bits = self.b, 4 if self.bits == 8 else self.bits
+        """Add up in 16 bits. 6-bit codes fit only thanks to their starts, and 8-bit ones a nibble at a time."""
+        bits = 4 if self.bits == 8 else self.bits
         for shift in range(0, self.bits, bits):
-            sums = [self.both_offsets(row, part) for row in self.rows]
-            for step in range(part * self.steps, (part + 1) * self.steps):
+            sums = self.starts(PAIR_STARTS, part, I16)
+            for step in self.steps(part):
                 codes = self.field(self.codes(step), shift, bits)
-                sums = [self.pairs(n, codes, self.inputs(row, step)) for row, n in zip(self.rows, sums, strict=True)]
+                sums = [self.pairs(total, codes, self.spread(row, 4 * step, I8)) for row, total in enumerate(sums)]
             factors = self.factors(part)
-            yield [self.widen(total, b.shl(factors, filled(factors, shift))) for total in sums]
+            yield [self.widen(total, self.b.shl(factors, filled(factors, shift))) for total in sums]
 
-    def offsets(self, row: ir.Value, part: int) -> list[ir.Value]:
-        if self.subscales is None:
-            return [I16(0)] * 2
-        return [emit.read(self.b, cgutils.gep(self.b, row, OFFSET_6_BIT + 4 * part + at), I16) for at in (0, 2)]
+    def steps(self, part: int) -> range:
+        return range(part * self.layout.group // 4, (part + 1) * self.layout.group // 4)
 
-    def both_offsets(self, row: ir.Value, part: int) -> ir.Value:
-        if self.subscales is None:
-            return ir.VectorType(I16, 2 * self.lanes)(None)
-        return emit.view(self.b, self.inputs(row, OFFSET_6_BIT // 4 + part), I16)
+    def starts(self, field: int, part: int, element: ir.IntType) -> list[ir.Value]:
+        if not self.layout.has_subscales:
+            return [emit.view(self.b, ir.VectorType(I32, self.lanes)(None), element)] * len(self.records)
+        return [self.spread(row, field + 4 * part, element) for row in range(len(self.records))]
 
     def factors(self, part: int) -> ir.Value:
         words = ir.VectorType(I32, self.lanes)
-        if self.subscales is None:
+        if not self.layout.has_subscales:
             return words([1] * self.lanes)
         octets = emit.read(self.b, cgutils.gep(self.b, self.subscales, part * PANEL), ir.VectorType(I8, self.lanes))
         return self.b.sext(octets, words)
@@ -109,9 +101,10 @@ class _Group:
         shifted = self.b.lshr(octets, filled(octets, shift))
         return self.b.and_(shifted, filled(octets, 2**bits - 1))
 
-    def inputs(self, row: ir.Value, step: int) -> ir.Value:
-        four = emit.read(self.b, cgutils.gep(self.b, row, 4 * step), I32)
-        return emit.view(self.b, emit.spread(self.b, four, self.lanes), I8)
+    def spread(self, row: int, at: int, element: ir.IntType) -> ir.Value:
+        """Return four bytes of a row's record, in every lane."""
+        four = emit.read(self.b, cgutils.gep(self.b, self.records[row], at), I32)
+        return emit.view(self.b, emit.spread(self.b, four, self.lanes), element)
 
     def quads(self, sums: ir.Value, codes: ir.Value, inputs: ir.Value) -> ir.Value:
         if self.native:

@@ -139,7 +139,7 @@ def _integer_tile(isa: Isa, layout: Layout, rows: int, lanes: int) -> Function:
     has_minimums, offset, subscales = layout.has_minimums, OFFSETS.get(layout, 0), PANEL * GROUP // layout.group
     group_bytes, lines = PANEL * GROUP * layout.bits // 8, -(-block_bytes // parts * lanes // PANEL // LINE)
     block, streams = layout.block, _streams(isa, layout) if rows == 1 else 1
-    room, in_registers = rows * streams * PANEL, lanes == PANEL
+    room, in_registers = rows * streams * PANEL, lanes == PANEL and not layout.has_subscales
 
     @inlined
     def add_group(totals: Floats, x: Bytes, x_stride: int, header: Bytes, lane: int, part: int) -> None:
