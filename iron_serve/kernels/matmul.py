@@ -176,6 +176,9 @@ def _integer_tile(isa: Isa, layout: Layout, rows: int, lanes: int) -> Function:
         totals, panels, spacing = local_floats(room, in_registers), panels if streams > 1 else 1, apart * panel_bytes
         for lane in range(0, panels * PANEL, lanes):
             store_rows(totals + lane * rows, zeros(rows, lanes), lanes)
+        for row in range(rows):  # stores leave in order, so one that missed would hold up the next tile's totals
+            prefetch(out + row * out_stride)
+            prefetch(out + row * out_stride + PANEL // 2)
         for _ in range(inputs // block):
             for part in range(parts):
                 add_strips(totals, x, x_stride, weights, panels, spacing, part, ahead)
