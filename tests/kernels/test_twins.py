@@ -3,17 +3,31 @@
 import os
 import subprocess
 import sys
-from dataclasses import replace
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
 from iron_serve.kernels import check, twins
-from iron_serve.kernels.isa import AVX2, AVX512, ISAS, supported
-from iron_serve.kernels.startup import CHECK_COMMAND, compile_for, prepare_kernels
+from iron_serve.kernels.isa import AVX2, ISAS, supported
+from iron_serve.kernels.startup import CHECK_COMMAND
+from iron_serve.machine import default_threads
 
 RNG = np.random.default_rng(1)
+PLAIN_LOWERING = """
+import dataclasses, sys
+from iron_serve.kernels import check, isa
+plain = dataclasses.replace(isa.ISAS[sys.argv[1]], name="plain", features=())
+for name, got, want in check.Check(plain).products():
+    assert (got == want).all(), name
+"""
+ZEN5 = """
+from iron_serve.kernels import isa, matmul, panels
+for layout in panels.LAYOUTS.values():
+    assembly = matmul.matmul_kernel(isa.AVX512, layout).compiled._library.get_asm_str()
+    assert "%zmm" in assembly and ("vpdpbusd" in assembly or layout is panels.BF16)
+"""
 
 
 @pytest.mark.parametrize(("seed", "threads"), [(1, 1), (2, 3), (3, 16)])
@@ -21,41 +35,39 @@ def test_kernels_equal_their_twins(isa, seed, threads):
     assert check.Check(isa, seed, threads).mismatches() == []
 
 
+@pytest.fixture(scope="module")
+def other_targets(isa, tmp_path_factory):
+    """Each compiles in a process and a cache of its own, and they share the cores."""
+
+    def run(words, **variables):
+        cache = {"NUMBA_CACHE_DIR": str(tmp_path_factory.mktemp("kernels"))}
+        return pool.submit(subprocess.run, words, env=os.environ | cache | variables, check=True)
+
+    with ThreadPoolExecutor(default_threads()) as pool:
+        others = (other.name for other in supported() if other is not isa)
+        runs = {name: run([*CHECK_COMMAND, name, tmp_path_factory.mktemp(name)]) for name in others}
+        runs |= {f"plain {name}": run([sys.executable, "-c", PLAIN_LOWERING, name]) for name in ("avx512", "avx2")}
+        if AVX2 in supported():
+            runs["zen5"] = run([sys.executable, "-c", ZEN5], NUMBA_CPU_NAME="znver5", NUMBA_CPU_FEATURES="")
+    return runs
+
+
 @pytest.mark.parametrize("name", ISAS)
-def test_every_instruction_set(name, isa, tmp_path):
-    if ISAS[name] is isa:
-        pytest.skip("the other tests run on it")
-    if ISAS[name] not in supported():
-        pytest.skip(f"this CPU lacks {name}")
-    subprocess.run([*CHECK_COMMAND, name, tmp_path], check=True)
+def test_every_instruction_set(name, isa, other_targets):
+    if name not in other_targets:
+        pytest.skip("the other tests run on it" if ISAS[name] is isa else f"this CPU lacks {name}")
+    other_targets[name].result()
 
 
-@pytest.fixture
-def spare_cache(isa, tmp_path):
-    """A stranger among the checked kernels would have them all compiled again."""
-    compile_for(isa, tmp_path)
-    yield
-    prepare_kernels()
+@pytest.mark.parametrize("name", ["avx512", "avx2"])
+def test_each_structure_through_the_generic_lowering(name, other_targets):
+    other_targets[f"plain {name}"].result()
 
 
-@pytest.mark.usefixtures("spare_cache")
-@pytest.mark.parametrize("path", [AVX512, AVX2], ids=lambda path: path.name)
-def test_each_structure_through_the_generic_lowering(path):
-    plain = replace(path, name=f"plain_{path.name}", features=())
-    assert all(np.array_equal(got, want) for _, got, want in check.Check(plain).products())
-
-
-def test_avx512_compiles_for_zen5(tmp_path):
-    if AVX2 not in supported():
+def test_avx512_compiles_for_zen5(other_targets):
+    if "zen5" not in other_targets:
         pytest.skip("needs an x86 LLVM target")
-    program = (
-        "from iron_serve.kernels import isa, matmul, panels\n"
-        "for layout in panels.LAYOUTS.values():\n"
-        "    assembly = matmul.matmul_kernel(isa.AVX512, layout).compiled._library.get_asm_str()\n"
-        "    assert '%zmm' in assembly and ('vpdpbusd' in assembly or layout is panels.BF16)"
-    )
-    target = {"NUMBA_CPU_NAME": "znver5", "NUMBA_CPU_FEATURES": "", "NUMBA_CACHE_DIR": str(tmp_path)}
-    subprocess.run([sys.executable, "-c", program], env=os.environ | target, check=True)
+    other_targets["zen5"].result()
 
 
 def test_the_check_notices_one_wrong_bit(isa, monkeypatch):
