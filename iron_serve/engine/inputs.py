@@ -14,17 +14,6 @@ Row = tuple[Span, int]  # a span, and an offset into it
 ROWS_AT_ONCE = 32  # of the wide per-layer table, so that numpy's temporaries stay in cache
 
 
-def cover(spans: Sequence[Span], context: int, logit_rows: int) -> None:
-    """Check a step, and give its spans their pages."""
-    if any(span.start + len(span.tokens) > context for span in spans):
-        raise ValueError("a span passes the end of the context")
-    if sum(span.logit_rows for span in spans) > logit_rows:
-        raise ValueError("a step wants more logits than its buffer holds")
-    for span in spans:
-        for pages in span.kv:
-            pages.cover(span.start, span.start + len(span.tokens))
-
-
 class Inputs:
     def __init__(self, weights: Weights) -> None:
         self._config, self._tables = weights.config, weights.tables

@@ -7,9 +7,9 @@ import numpy as np
 
 from iron_serve.engine.buffers import Buffers
 from iron_serve.engine.graph import record_step
-from iron_serve.engine.inputs import Inputs, cover
+from iron_serve.engine.inputs import Inputs
 from iron_serve.engine.kv import PageList, new_kv
-from iron_serve.engine.runner import Span
+from iron_serve.engine.runner import Span, cover
 from iron_serve.operators.cpu import Device, Operators
 from iron_serve.weights.packed import Weights
 

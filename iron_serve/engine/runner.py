@@ -22,6 +22,17 @@ class Span:
     soft: Mapping[int, np.ndarray] = field(default_factory=dict)  # by position: embeddings that replace the token's
 
 
+def cover(spans: Sequence[Span], context: int, logit_rows: int) -> None:
+    """Check a step, and give its spans their pages."""
+    if any(span.start + len(span.tokens) > context for span in spans):
+        raise ValueError("a span passes the end of the context")
+    if sum(span.logit_rows for span in spans) > logit_rows:
+        raise ValueError("a step wants more logits than its buffer holds")
+    for span in spans:
+        for pages in span.kv:
+            pages.cover(span.start, span.start + len(span.tokens))
+
+
 class Runner(Protocol):
     vocabulary: int
     context: int

@@ -5,13 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from iron_serve.engine.inputs import cover
 from iron_serve.engine.kv import PageList, new_kv
 from iron_serve.engine.model import Model
 from iron_serve.engine.npu.decode import SLOTS, Decoder
 from iron_serve.engine.npu.layers import upload_layers
 from iron_serve.engine.npu.prefill import CHUNK_ROWS, Prefill
-from iron_serve.engine.runner import Span
+from iron_serve.engine.runner import Span, cover
 from iron_serve.operators.npu.catalogue import MOST_TOP_K, DeviceError
 from iron_serve.operators.npu.recording import NpuDevice
 from iron_serve.weights.packed import Weights
