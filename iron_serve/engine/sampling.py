@@ -1,6 +1,7 @@
 """Choose a token from logits, as the NPU's Sample operator does, with penalties, top-p and min-p added."""
 
 import hashlib
+import math
 import secrets
 from bisect import bisect_right
 from collections import Counter
@@ -10,6 +11,8 @@ from fractions import Fraction
 from itertools import accumulate
 
 import numpy as np
+
+from iron_serve.kernels.rows import SLICE, sum_exponentials
 
 GREEDY_BELOW = 1e-6  # dividing by less could overflow, and would choose the same
 COLUMNS = 1024
@@ -142,7 +145,8 @@ def largest(values: np.ndarray, count: int) -> np.ndarray:
 
 
 def logprobs(logits: np.ndarray, token: int, count: int) -> Logprobs:
-    peak = logits.max()
-    log_total = float(peak) + float(np.log(np.exp(shifted := logits - peak, out=shifted).sum()))
-    top = sorted(largest(logits, count).tolist(), key=lambda i: -logits[i])[:count] if count else []
-    return Logprobs(float(logits[token]) - log_total, [(i, float(logits[i]) - log_total) for i in top])
+    top = sorted(largest(logits, max(count, 1)).tolist(), key=lambda i: -logits[i])
+    peak, sums = float(logits[top[0]]), np.empty(len(logits) // SLICE, np.float32)
+    sum_exponentials(np.ascontiguousarray(logits, np.float32), peak, sums).run()  # in a third of numpy's time
+    log_total = peak + math.log(sums.sum() + np.exp(logits[len(sums) * SLICE :] - peak).sum())
+    return Logprobs(float(logits[token]) - log_total, [(i, float(logits[i]) - log_total) for i in top[:count]])

@@ -17,7 +17,7 @@ from iron_serve.kernels.activations import GROUP, RECORD, SCALE, Activations
 from iron_serve.kernels.bfloats import narrow, widen
 from iron_serve.kernels.isa import ISAS, Isa
 from iron_serve.kernels.launch import Call
-from iron_serve.kernels.matmul import matmul
+from iron_serve.kernels.matmul import FEW_ROWS, matmul
 from iron_serve.kernels.panels import BF16, LAYOUTS, Codes, Layout, pack
 from iron_serve.kernels.pool import Pool, Program
 from iron_serve.kernels.startup import compile_for
@@ -36,7 +36,7 @@ class Check:
     def products(self) -> Comparisons:
         # The row counts reach every tile height. Extreme codes and activations would overflow a sum that is too narrow.
         for layout, extreme, count in product(LAYOUTS.values(), (False, True), (1, 2, 3, 4, 8, 23)):
-            outputs = 96 if count > 1 else 864  # 27 panels: claims that fill every stream, and one that cannot
+            outputs = 96 if count > FEW_ROWS else 864  # 27 panels: claims that fill every stream, and one that cannot
             x, out = self.activations(count, 512), self.normal(count, outputs)
             matrix = self.matrix(layout, outputs, 512)
             if extreme:
@@ -69,6 +69,9 @@ class Check:
             want = twins.prepare_heads(original, weight[:96], epsilon, turn)
             yield "prepare_heads", after(rows.prepare_heads(x.floats, weight[:96], epsilon, turn)), want
         yield "soft_cap", after(rows.soft_cap(x.floats, 30)), twins.soft_cap(original, 30)
+        logits, sums = original[2:].ravel(), self.normal(3)
+        self.run(rows.sum_exponentials(logits, 50, sums))
+        yield "sum_exponentials", sums, twins.sum_exponentials(logits, 50)
         yield from self.conversions()
 
     def attention(self) -> Comparisons:

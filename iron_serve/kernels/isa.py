@@ -13,7 +13,7 @@ class Isa:
     lanes: int  # outputs across a register tile
     integer_rows: tuple[int, ...]  # heights of the register tiles, tallest first
     float_rows: tuple[int, ...]
-    # How one row draws its weights from memory. Zen 3 reads a quarter faster with several streams and a short reach.
+    # How a few rows draw on memory. Zen 3 reads a quarter faster with several streams and a short reach.
     streams: int = 4  # panels read side by side
     reach: int = 3072  # bytes prefetched ahead, of all of them together
 

@@ -64,6 +64,10 @@ class Call:
     record: np.ndarray
     arguments: tuple[object, ...]  # keeps alive the arrays that `record` points into
 
+    def run(self, scratch: np.ndarray | None = None) -> None:
+        """Do all the units on this thread, without the GIL."""
+        ENTRY(self.entry)(self.record.ctypes.data, 0, self.units, 0 if scratch is None else scratch.ctypes.data)
+
 
 @primitive
 def _invoke(typing: Any, name: Any, record: Any, first: Any, last: Any, scratch: Any) -> Any:

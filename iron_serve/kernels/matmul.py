@@ -33,7 +33,8 @@ from iron_serve.kernels.tiles import (
 
 BAND_BYTES = 400_000  # a band of rows stays in L2 while the panels pass over it
 BAND_MULTIPLE = 24  # of every tile's height
-ONE_ROW_GRAIN = 4  # the fewest panels that a thread claims: shorter runs draw on memory too slowly
+FEW_ROWS = 2  # so few wait on memory, and read several panels side by side; more wait on arithmetic
+FEW_ROWS_GRAIN = 4  # the fewest panels that a thread then claims: shorter runs draw on memory too slowly
 OFFSETS = {Q4_0: activations.OFFSET_4_BIT, Q8_0: activations.OFFSET_8_BIT}  # Q6_K's is part of its dot product
 
 
@@ -46,7 +47,7 @@ def matmul(isa: Isa, x: Activations, matrix: Matrix, out: np.ndarray) -> Call:
         -(-len(rows) // band) * panels,
         *(out, row_stride(out), rows, row_stride(rows), len(rows), band),
         *(matrix.panels, panels, panel_bytes, matrix.inputs),
-        grain=ONE_ROW_GRAIN if len(rows) == 1 else 1,
+        grain=FEW_ROWS_GRAIN if len(rows) <= FEW_ROWS else 1,
     )
 
 
@@ -59,8 +60,8 @@ def matmul_kernel(isa: Isa, layout: Layout) -> Kernel:
         out: Floats, out_stride: int, x: Bytes, x_stride: int, rows: int, band: int,
         weights: Bytes, panels: int, panel_bytes: int, inputs: int,
     ) -> None:  # fmt: skip
-        """One row divides its panels into runs, and reads a panel of each side by side."""
-        run = (last - first + streams - 1) // streams if rows == 1 else last - first
+        """A few rows divide their panels into runs, and read a panel of each side by side."""
+        run = (last - first + streams - 1) // streams if rows <= FEW_ROWS else last - first
         for unit in range(first, first + run):
             row, panel = unit // panels * band, unit % panels
             product(
@@ -75,7 +76,7 @@ def matmul_kernel(isa: Isa, layout: Layout) -> Kernel:
 def panel_product(isa: Isa, layout: Layout) -> Function:
     """Return a function that multiplies any number of rows by a panel, and meanwhile prefetches what follows.
 
-    A single row of integers may take several panels, which lie `apart` panels from each other.
+    One or two rows of integers may take several panels, which lie `apart` panels from each other.
     """
     heights, reach = isa.float_rows if layout is BF16 else isa.integer_rows, isa.reach
     tall, medium, short, single = (*heights, 1, 1)[:4]
@@ -138,7 +139,7 @@ def _integer_tile(isa: Isa, layout: Layout, rows: int, lanes: int) -> Function:
     parts, block_bytes, header_bytes = layout.block // GROUP, layout.block_bytes, layout.header_bytes
     has_minimums, offset, subscales = layout.has_minimums, OFFSETS.get(layout, 0), PANEL * GROUP // layout.group
     group_bytes, lines = PANEL * GROUP * layout.bits // 8, -(-block_bytes // parts * lanes // PANEL // LINE)
-    block, streams = layout.block, _streams(isa, layout) if rows == 1 else 1
+    block, streams = layout.block, _streams(isa, layout) if rows <= FEW_ROWS else 1
     room, in_registers = rows * streams * PANEL, lanes == PANEL and not layout.has_subscales
 
     @inlined

@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 
 from iron_serve.kernels import emit
-from iron_serve.kernels.launch import ENTRY, SCRATCH_BYTES, Call, Kernel, aligned
+from iron_serve.kernels.launch import SCRATCH_BYTES, Call, Kernel, aligned
 from iron_serve.kernels.tiles import Bytes, Longs, lowered, primitive
 
 # A program's table has a row for each call. Units are numbered through the whole program.
@@ -58,12 +58,8 @@ class Pool:
         # A helper that wakes late finds its run finished and touches no scratch, so nobody waits for it.
         with self._busy:
             for scratch in self._scratch[1:]:
-                self._helpers.submit(_join, call, scratch)
-            _join(call, self._scratch[0])
-
-
-def _join(call: Call, scratch: np.ndarray) -> None:
-    ENTRY(call.entry)(call.record.ctypes.data, 0, call.units, scratch.ctypes.data)
+                self._helpers.submit(call.run, scratch)
+            call.run(self._scratch[0])
 
 
 def _work(_: int, units: int, scratch: Bytes, call: Longs, counters: Longs, threads: int, os_yield: int) -> None:

@@ -162,6 +162,20 @@ def _soft_cap(first: int, last: int, _: Bytes, x: Floats, cap: float, slope: flo
         store(x + i, capped(load(x + i, LANES), cap, slope))
 
 
+def sum_exponentials(x: np.ndarray, shift: float, out: np.ndarray) -> Call:
+    """out[i] = the sum of exp(x - shift) over the i-th whole SLICE of x"""
+    return _sum_exponentials.bind(len(x) // SLICE, x, shift, out)
+
+
+@Kernel
+def _sum_exponentials(first: int, last: int, _: Bytes, x: Floats, shift: float, out: Floats) -> None:
+    for unit in range(first, last):
+        total = zeros(1, LANES)
+        for i in range(unit * SLICE, (unit + 1) * SLICE, LANES):
+            total = total + exp(load(x + i, LANES) - shift)
+        store(out + unit, row_sum(total))
+
+
 @inlined
 def capped(x: Tile, cap: float, slope: float) -> Tile:
     """`slope` is 2 / cap. The last term keeps a NaN, which exp's clamp would pass off as a number."""

@@ -13,7 +13,7 @@ from iron_serve.kernels.activations import GROUP, SMALLEST_PEAK
 from iron_serve.kernels.attention import PAGE
 from iron_serve.kernels.numerics import EXP_LIMIT, LN2_HIGH, LN2_LOW, LOG2_E
 from iron_serve.kernels.panels import BF16, Codes
-from iron_serve.kernels.rows import GATES, UNCLIPPED, Bounds
+from iron_serve.kernels.rows import GATES, SLICE, UNCLIPPED, Bounds
 
 Array = np.ndarray
 
@@ -73,6 +73,11 @@ def gate(x: Array, values: Array | None, function: str, bounds: Sequence[Bounds]
 
 def soft_cap(x: Array, cap: float) -> Array:
     return (1 - 2 / (1 + _exp(x * (2 / cap)))) * cap
+
+
+def sum_exponentials(x: Array, shift: float) -> Array:
+    weights = _exp(x[: len(x) // SLICE * SLICE] - shift).reshape(-1, SLICE // 32, 32)
+    return _fold(np.asarray(sum(weights.swapaxes(0, 1))))[:, 0]
 
 
 def attend(queries: Array, keys: Array, values: Array, window: int) -> Array:
