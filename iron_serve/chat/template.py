@@ -72,7 +72,9 @@ class ChatTemplate:
 
     def attachments(self, conversation: Conversation) -> list[Attachment]:
         """Return the images and recordings, in the order of their placeholders in the prompt."""
-        messages = arranged(conversation.messages) if self._writes_calls else conversation.messages
+        messages = conversation.messages
+        if self._writes_calls and any(message.attachments for message in messages):
+            messages = arranged(messages)
         return [file for message in messages for file in message.attachments]
 
     def encode(self, conversation: Conversation) -> list[int]:
