@@ -27,7 +27,7 @@ class TowerFiles:
         """Return the Hub repository that the model came from, if its towers would be separate files there."""
         folder = self.folder.absolute()
         separate = not self.source.is_dir() or any(folder.glob("*.q4nx"))
-        return hub.repository_of(folder) if folder.parent.name == "snapshots" and separate else None
+        return hub.repository_of_snapshot(folder) if separate else None
 
     def on_disk(self, kind: Kind) -> Reader | None:
         projection, (key, projector) = PROJECTIONS[kind], PROJECTORS[kind]

@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 
 Chooser = Callable[[list[str]], list[str]]  # given the names of a repository's files, returns those to download
 _REPOSITORY = re.compile(r"/models--([^/]+?)--([^/]+)")  # how the Hub's cache names a folder
+_SNAPSHOT = re.compile(_REPOSITORY.pattern + r"/snapshots/[0-9a-f]{40}$")
 
 
 def download(repository: str, variant: str | None, choose: Chooser) -> list[Path]:
@@ -41,7 +42,15 @@ def add_to_snapshot(repository: str, snapshot: Path, choose: Chooser) -> None:
 
 def repository_of(path: Path) -> str | None:
     """Return the repository that a path in the Hub's cache came from."""
-    match = _REPOSITORY.search(path.as_posix())
+    return _named(_REPOSITORY.search(path.as_posix()))
+
+
+def repository_of_snapshot(folder: Path) -> str | None:
+    """Return the repository only if the folder is one revision in the Hub's cache, so that more can be added to it."""
+    return _named(_SNAPSHOT.search(folder.as_posix()))
+
+
+def _named(match: re.Match[str] | None) -> str | None:
     return f"{match[1]}/{match[2]}" if match else None
 
 

@@ -123,3 +123,17 @@ def test_the_mmproj_is_fetched_only_when_needed(names, tmp_path):
     assert result.returncode == 0, result.stderr.decode()
     assert json.loads(result.stdout) == [None, names[1] if names else None]
     assert not any("F32" in request for request in requests)
+
+
+@pytest.mark.parametrize(
+    ("folder", "repository"),
+    [
+        (f"models--acme--gemma/snapshots/{'a1' * 20}", "acme/gemma"),
+        (f"models--other--thing/models--acme--gemma/snapshots/{'a1' * 20}", "acme/gemma"),
+        ("models--acme--gemma/snapshots/mine", None),
+        (f"models--acme--gemma/backup/snapshots/{'a1' * 20}", None),
+        (f"models--acme--gemma/snapshots/{'a1' * 20}/inner", None),
+    ],
+)
+def test_towers_are_downloaded_only_into_a_revision_of_the_hubs_cache(folder, repository, tmp_path):
+    assert TowerFiles(tmp_path / folder / "m.gguf", HIDDEN).repository == repository
