@@ -38,7 +38,8 @@ def code_version(*packages: ModuleType) -> str:
 
 def files_version(paths: Iterable[Path]) -> str:
     """Return a version that changes when one of the files is written, added or removed, without reading them."""
-    return fingerprint([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.exists()])
+    found = [(path.name, path.stat()) for path in paths if path.exists()]
+    return fingerprint([(name, stat.st_size, stat.st_mtime_ns) for name, stat in found])
 
 
 def cached_folder(name: str, stamp: str, build: Callable[[Path], None], origin: Path | str = "") -> Path:

@@ -2,24 +2,19 @@ from contextlib import ExitStack
 
 import pytest
 
-from iron_serve.chat.service import Service
-from iron_serve.chat.tokenizer import Tokenizer
-from iron_serve.engine.engine import Engine
 from iron_serve.loading import load_service
 from iron_serve.settings import Settings
-from iron_serve.weights.packed import load_weights
-from tests.support.scripted import ScriptedModel
 from tests.support.servers import in_thread
+from tests.support.talkers import scripted_service
 
 
 @pytest.fixture
 def serve_scripted(tiny_folders):
     """Start servers whose `model` is scripted and whose context is 512."""
-    weights = load_weights(tiny_folders["e2b"], 8)
 
     def serve(access=None, **engine_options):
-        engine = Engine(ScriptedModel(), 10**6, **engine_options)
-        service = Service(["fake"], engine, Tokenizer(weights.tokenizer, weights.text.controls), weights.text)
+        service = scripted_service(tiny_folders["e2b"], 512, **engine_options)
+        engine = service.engine
         client = stack.enter_context(in_thread(lambda: service, access))
         stack.callback(engine.model.gate.set)
         client.model, client.engine = engine.model, engine

@@ -7,9 +7,9 @@ from iron_serve.weights.packed import load_weights
 from tests.support.scripted import ScriptedModel, spelt
 
 
-def scripted_service(folder, context=8192):
+def scripted_service(folder, context=8192, **engine_options):
     weights = load_weights(folder, 8)
-    engine = Engine(ScriptedModel(context=context), 10**6)
+    engine = Engine(ScriptedModel(context=context), 10**6, **engine_options)
     return Service(["fake"], engine, Tokenizer(weights.tokenizer, weights.text.controls), weights.text)
 
 

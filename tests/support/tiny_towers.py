@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from tests.support import tiny
+from tests.support.scripted import spelt
 
 GOLDEN = tiny.GOLDEN / "towers.npz"
 MARKERS = dict(
@@ -92,9 +93,6 @@ def file(name):
 
 def prompt_tokens(name):
     """Return what TEMPLATE and the tokenizer make of a prompt, with one placeholder for each file."""
-
-    def spelt(text):
-        return [238 + byte for byte in text.encode()]
 
     placeholders = dict.fromkeys(IMAGES, MARKERS["<|image|>"]) | dict.fromkeys(SOUNDS, MARKERS["<|audio|>"])
     parts = [

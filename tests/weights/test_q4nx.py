@@ -37,8 +37,7 @@ def folder(source):
 
 
 def original(source, name):
-    tensor = read_checkpoint(source).tensors[name]
-    return tensor.floats(tensor.raw_rows(0, tensor.shape[0]))
+    return read_checkpoint(source).tensors[name].whole()
 
 
 def stored(folder, name):
