@@ -14,9 +14,8 @@ from numba.core import cgutils
 from numba.extending import register_jitable
 
 from iron_serve.kernels import emit
-from iron_serve.kernels.tiles import Bytes, Function, primitive
+from iron_serve.kernels.tiles import LINE, Bytes, Function, primitive
 
-LINE = 64  # bytes in a cache line
 SCRATCH_BYTES = 1 << 20
 ENTRY = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)  # arguments' address, first unit, last unit, scratch's address
 _SCALARS = {int: types.int64, float: types.float32}

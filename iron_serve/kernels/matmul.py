@@ -8,10 +8,11 @@ from iron_serve.kernels import activations
 from iron_serve.kernels.activations import GROUP, RECORD, SCALE, TOTAL, Activations
 from iron_serve.kernels.dot import group_dot
 from iron_serve.kernels.isa import Isa
-from iron_serve.kernels.launch import LINE, Call, Kernel, row_stride
+from iron_serve.kernels.launch import Call, Kernel, row_stride
 from iron_serve.kernels.numerics import from_half
 from iron_serve.kernels.panels import BF16, PANEL, Q4_0, Q8_0, Layout, Matrix
 from iron_serve.kernels.tiles import (
+    LINE,
     Bytes,
     Floats,
     Function,

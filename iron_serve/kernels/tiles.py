@@ -15,6 +15,8 @@ from numba.extending import intrinsic, lower_builtin, models, register_jitable, 
 
 from iron_serve.kernels import emit
 
+LINE = 64  # bytes in a cache line
+
 Tile = Any
 Bytes = Annotated[Any, types.CPointer(types.uint8)]
 Bfloats = Annotated[Any, types.CPointer(types.uint16)]
@@ -117,7 +119,7 @@ def local_floats(_: Any, count: Any, fit_registers: Any) -> Any:
     def emitter(b: ir.IRBuilder, *_: ir.Value) -> ir.Value:
         with b.goto_entry_block():
             floats = b.alloca(ir.ArrayType(ir.FloatType(), count.literal_value))
-        floats.align = 64
+        floats.align = LINE
         first = cgutils.gep(b, floats, 0, 0)
         return first if fit_registers.literal_value else emit.opaque(b, first, "r")
 

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import BaseModel, TypeAdapter
 
-from iron_serve.kernels.launch import LINE, aligned
+from iron_serve.kernels.launch import aligned
 from iron_serve.kernels.panels import LAYOUTS, Layout, Matrix
+from iron_serve.kernels.tiles import LINE
 from iron_serve.weights.q4nx import Q4NX
 
 DATA, INDEX = "weights.bin", "index.json"

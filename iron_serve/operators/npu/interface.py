@@ -10,9 +10,8 @@ import numpy as np
 from ml_dtypes import bfloat16
 from tqdm import tqdm
 
+from iron_serve.kernels.tiles import LINE
 from iron_serve.operators.npu.catalogue import DecodeLayer, DeviceError, Operator, require
-
-LINE = 64  # a sync moves whole cache lines, so buffers must not share one
 
 
 class Buffer(ABC):
@@ -28,6 +27,7 @@ class Buffer(ABC):
         return self.host.view(dtype)[: np.prod(shape)].reshape(shape)
 
     def view(self, start: int, size: int) -> "Buffer":
+        """A sync moves whole cache lines, so buffers must not share one."""
         stop = start + size
         if not 0 <= start < stop <= len(self) or start % LINE or (stop % LINE and stop != len(self)):
             raise DeviceError(f"bytes {start} to {stop} are not whole cache lines within a buffer of {len(self)}")

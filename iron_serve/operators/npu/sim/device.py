@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from iron_serve.kernels.tiles import LINE
 from iron_serve.operators.npu.catalogue import DecodeLayer, DeviceError, Operator, PrefillAttention
-from iron_serve.operators.npu.interface import LINE, Buffer, Chain, LayerCall, Npu
+from iron_serve.operators.npu.interface import Buffer, Chain, LayerCall, Npu
 from iron_serve.operators.npu.sim import arithmetic
 from iron_serve.weights.npu_geometry import WINDOW
 
