@@ -6,18 +6,16 @@ from bisect import bisect_left
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from datetime import datetime
-from functools import partial
 from itertools import groupby, pairwise
-from typing import Any, NoReturn
+from typing import Any
 
-from jinja2 import TemplateError, TemplateSyntaxError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2 import TemplateSyntaxError
 
 from iron_serve.chat.conversation import Conversation, Json, Message, Part, ToolCall
 from iron_serve.chat.declarations import declaration
 from iron_serve.chat.history import arranged
 from iron_serve.chat.markers import CALL_END, CALL_START, QUOTE
+from iron_serve.chat.sandbox import Sandbox
 from iron_serve.chat.schemas import DEEPEST_VALUE
 from iron_serve.chat.tokenizer import NOTHING, Tokenizer
 from iron_serve.errors import RequestError, StartupError
@@ -37,20 +35,6 @@ SHORTCUTS = {
 }
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
-    """Whether an attribute is safe depends only on its name and its owner's type. Asking anew is half of a render."""
-
-    def __init__(self) -> None:
-        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
-        self._safe: dict[tuple[type, str], bool] = {}
-
-    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        key = type(obj), attr
-        if key not in self._safe:
-            self._safe[key] = super().is_safe_attribute(obj, attr, value)
-        return self._safe[key]
-
-
 class ChatTemplate:
     def __init__(self, text: TextConfig, tokenizer: Tokenizer) -> None:
         self._tokenizer, source = tokenizer, text.template or ""
@@ -59,12 +43,9 @@ class ChatTemplate:
         if all(slow in source for slow in SHORTCUTS):
             for slow, fast in SHORTCUTS.items():
                 source = source.replace(slow, fast)
-        environment = _Sandbox()
-        environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)  # Jinja's own escapes for HTML
-        environment.globals.update(bos_token=text.bos_token, eos_token=text.eos_token, raise_exception=_refuse)
-        environment.globals.update(strftime_now=lambda pattern: datetime.now().strftime(pattern))
+        tokens = {"bos_token": text.bos_token, "eos_token": text.eos_token}
         try:
-            self._template = environment.from_string(source) if source else None
+            self._template = Sandbox().from_string(source, tokens) if source else None
         except TemplateSyntaxError as error:
             raise StartupError(
                 f"the model's chat template is broken at line {error.lineno}: {error.message}"
@@ -98,17 +79,17 @@ class ChatTemplate:
         if self._template is None:
             raise RequestError("This model has no chat template. Use /v1/completions.", param="messages")
         opening = conversation.opening
-        messages = conversation.messages[:-1] if opening else conversation.messages
+        messages = self._messages(conversation.messages[:-1] if opening else conversation.messages)
         tools = [self._escaped(declaration(tool), -DEEPEST_VALUE) for tool in conversation.tools if self.carries_tools]
         try:
             rendered = self._template.render(
-                messages=self._messages(messages),
+                messages=messages,
                 tools=tools or None,
                 add_generation_prompt=True,
                 enable_thinking=conversation.thinking and not opening,
                 preserve_thinking=conversation.preserve_thinking,
             )
-        except (TemplateError, TypeError, ValueError, RecursionError) as error:
+        except Exception as error:  # a template is the checkpoint's own program, and may raise anything
             raise RequestError(
                 f"The model's chat template refuses these messages: {error}", param="messages"
             ) from error
@@ -198,7 +179,3 @@ def _arguments(call: ToolCall) -> Json:
         if isinstance(parsed := json.loads(call.arguments or "{}", parse_float=_Number), dict):
             return parsed
     return {"arguments": call.arguments}
-
-
-def _refuse(message: str) -> NoReturn:
-    raise TemplateError(message)

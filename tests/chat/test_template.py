@@ -52,6 +52,11 @@ def test_case_28_only_the_template_writes_control_tokens(gemma):
         ("{{ raise_exception('roles must alternate') }}", RequestError, "roles must alternate"),
         ("{{ messages.__class__.__mro__ }}", RequestError, "unsafe"),
         ("{{ namespace(pop=1).pop }}{{ messages.pop() }}", RequestError, "unsafe"),
+        ("{{ '{0}'.format(1) }}{{ '{0.__class__.__mro__}'.format(1) }}", RequestError, "unsafe"),
+        ("{{ ('{0}'|attr('format'))(1) }}{{ '{0.__class__.__mro__}'.format(1) }}", RequestError, "unsafe"),
+        ("{{ range(1) }}{{ range(10**9) }}", RequestError, "Range too big"),
+        ("{{ 1 / 0 }}", RequestError, "division by zero"),
+        ("{{ '{1}'.format(0) }}", RequestError, "out of range"),
         ("\n{% if %}", StartupError, "line 2"),
     ],
 )
