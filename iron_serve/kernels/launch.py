@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, get_args
 
 import numpy as np
+from llvmlite import binding as llvm
 from llvmlite import ir
 from numba import cfunc, types
 from numba.core import cgutils
@@ -46,6 +47,8 @@ class Kernel:
             _invoke(name, record, first, last, scratch)
 
         entry.__qualname__ = name
+        # Tiles are unrolled as written. LLVM's further unrolling is no faster, and doubles the time to compile.
+        llvm.set_option("", "--unroll-runtime=false")
         return cfunc("void(CPointer(int64), int64, int64, CPointer(uint8))", cache=True, error_model="numpy")(entry)
 
     def bind(self, units: int, *arguments: np.ndarray | float | None, grain: int = 1) -> "Call":

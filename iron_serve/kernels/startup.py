@@ -46,7 +46,6 @@ def compile_for(isa: Isa, cache: Path) -> None:
     """Point Numba, for the rest of this process, at an instruction set and a cache folder."""
     os.environ.update(NUMBA_CACHE_DIR=str(cache), NUMBA_CPU_FEATURES=target_features(isa))
     numba.config.reload_config()
-    llvm.set_option("", "--unroll-runtime=false")  # tiles are unrolled as written; more only doubles the compiling
 
 
 def _candidates() -> list[Isa]:

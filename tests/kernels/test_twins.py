@@ -16,9 +16,8 @@ from iron_serve.machine import default_threads
 
 RNG = np.random.default_rng(1)
 PLAIN_LOWERING = """
-import dataclasses, os, sys
-from iron_serve.kernels import check, isa, startup
-startup.compile_for(isa.supported()[0], os.environ["NUMBA_CACHE_DIR"])
+import dataclasses, sys
+from iron_serve.kernels import check, isa
 plain = dataclasses.replace(isa.ISAS[sys.argv[1]], name="plain", features=())
 for name, got, want in check.Check(plain).products():
     assert (got == want).all(), name
