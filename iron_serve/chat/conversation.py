@@ -9,6 +9,7 @@ from iron_serve.errors import RequestError
 from iron_serve.media.attachment import Attachment
 
 MOST_SCHEMA_BYTES = 2 * 2**20  # more than any context can show the model
+REMEMBERED_TOOL_SETS = 8  # an agent sends the same tools in every turn
 
 Json = dict[str, Any]
 Part: TypeAlias = str | Attachment  # the kinds of content; ChatTemplate._content renders each

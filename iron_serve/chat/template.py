@@ -6,12 +6,13 @@ from bisect import bisect_left
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from itertools import groupby, pairwise
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
-from iron_serve.chat.conversation import Conversation, Json, Message, Part, ToolCall
+from iron_serve.chat.conversation import REMEMBERED_TOOL_SETS, Conversation, Json, Message, Part, Tool, ToolCall
 from iron_serve.chat.declarations import declaration
 from iron_serve.chat.history import arranged
 from iron_serve.chat.markers import CALL_END, CALL_START, QUOTE
@@ -40,6 +41,7 @@ class ChatTemplate:
         self._tokenizer, source = tokenizer, text.template or ""
         self._writes_calls = tokenizer.controls.keys() >= {CALL_START, CALL_END, QUOTE}
         self.carries_tools = self._writes_calls and "tools" in source
+        self._declared = lru_cache(REMEMBERED_TOOL_SETS)(self._declare)
         if all(slow in source for slow in SHORTCUTS):
             for slow, fast in SHORTCUTS.items():
                 source = source.replace(slow, fast)
@@ -80,7 +82,7 @@ class ChatTemplate:
             raise RequestError("This model has no chat template. Use /v1/completions.", param="messages")
         opening = conversation.opening
         messages = self._messages(conversation.messages[:-1] if opening else conversation.messages)
-        tools = [self._escaped(declaration(tool), -DEEPEST_VALUE) for tool in conversation.tools if self.carries_tools]
+        tools = self._declared(json.dumps([vars(tool) for tool in conversation.tools if self.carries_tools]))
         try:
             rendered = self._template.render(
                 messages=messages,
@@ -97,6 +99,9 @@ class ChatTemplate:
             message = f"The prompt has {len(rendered)} characters, far beyond any maximum context length."
             raise RequestError(message, code="context_length_exceeded", param="messages")
         return rendered + (self._text(opening.parts) if opening else "")
+
+    def _declare(self, tools: str) -> list[Json]:
+        return [self._escaped(declaration(Tool(**tool)), -DEEPEST_VALUE) for tool in json.loads(tools)]
 
     def _messages(self, messages: list[Message]) -> list[Json]:
         if not self._writes_calls:

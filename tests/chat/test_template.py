@@ -156,3 +156,16 @@ def test_the_shortcuts_change_nothing(gemma, gemma4_file, size):
     for thinking in False, True:
         messages = chance.choices(pool, k=150)
         assert rendered(fast, messages, thinking=thinking) == rendered(slow, messages, thinking=thinking)
+
+
+def test_remembered_tools_are_never_mistaken_for_others(gemma):
+    tokenizer, text = gemma
+    schemas = [{"properties": {"a": {"default": value}}} for value in (1, 1.0, True)]
+    tools = [Tool("f", "one"), Tool("f", "two"), Tool("g", "two"), *(Tool("f", "", schema) for schema in schemas)]
+    conversations, shared = (
+        [Conversation([Message("user")], tools=(tool,)) for tool in tools],
+        ChatTemplate(text, tokenizer),
+    )
+    alone = [ChatTemplate(text, tokenizer).encode(conversation) for conversation in conversations]
+    assert list(map(shared.encode, conversations * 2)) == alone * 2
+    assert len(set(map(tuple, alone))) == len(tools)

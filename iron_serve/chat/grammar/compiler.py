@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from iron_serve.chat.conversation import Json, Tool
+from iron_serve.chat.conversation import REMEMBERED_TOOL_SETS, Json, Tool
 from iron_serve.chat.grammar.calls import ANY_ARGUMENTS, SHARED_RULES, ArgumentRules
 from iron_serve.chat.markers import CALL_END, CALL_LABEL, CALL_START, QUOTE
 from iron_serve.chat.schemas import TooExoticError, values_in
@@ -22,7 +22,6 @@ LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=500_000, verbose
 # Forcing would allow only one way to split fixed text into tokens, which need not be the model's.
 OPTIONS = '%llguidance {"no_forcing": true}'
 JSON_OPTIONS = {"whitespace_pattern": r"[ \t\r\n]{1,40}"}  # bounded, or a model can pad until its limit
-REMEMBERED_GRAMMARS = 8  # an agent sends the same tools in every turn
 
 
 class _Vocabulary:
@@ -44,7 +43,7 @@ class Compiler:
         self._tokenizer, self._size, self._stop_ids = tokenizer, size, stop_ids
         self._trie: LLTokenizer | None = None
         self._trie_lock = threading.Lock()
-        self._compile = lru_cache(REMEMBERED_GRAMMARS)(self._compile_anew)
+        self._compile = lru_cache(REMEMBERED_TOOL_SETS)(self._compile_anew)
 
     def matcher(self, tools: Sequence[Tool], parallel: bool, schema: Json | None) -> LLMatcher:
         """Return a matcher for calls to the tools, or for JSON that fits the schema. Copy it before use."""
