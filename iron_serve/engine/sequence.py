@@ -81,8 +81,8 @@ class Sequence:
         """Return what a device needs to choose the next token, unless the host must see the logits."""
         return self.sampler.draw() if self.guide is None and self.top_logprobs is None else None
 
-    def extend(self, result: np.ndarray | int) -> None:
-        """Take the next token, from its logits or as the device drew it."""
+    def extend(self, result: np.ndarray | int) -> Token:
+        """Take the next token, from its logits or as the device drew it. The caller reports it."""
         if isinstance(result, int):
             token, scores = result, None
         else:
@@ -95,7 +95,7 @@ class Sequence:
             finish, self.ended = "stop" if token in self.stop_ids else "length", True
         elif self.guide:
             self.guide.accept(token)
-        self.report(Token(token, scores, finish))
+        return Token(token, scores, finish)
 
     def fail(self, error: RequestError) -> None:
         self.ended = True

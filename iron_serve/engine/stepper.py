@@ -12,7 +12,7 @@ from iron_serve.engine.drafting import Drafter
 from iron_serve.engine.prefix_cache import PrefixCache
 from iron_serve.engine.runner import Runner, Span
 from iron_serve.engine.scheduler import Scheduler, follows
-from iron_serve.engine.sequence import Sequence
+from iron_serve.engine.sequence import Sequence, Token
 from iron_serve.errors import RequestError
 from iron_serve.kernels.attention import PAGE
 
@@ -69,28 +69,35 @@ class Stepper:
         results, row = iter(self._model.forward(spans)), 0
         seconds = time.perf_counter() - started
         self._scheduler.record(sum(count for _, count in plan), seconds)
-        accepted = 0
+        taken: dict[Sequence, list[Token]] = {}
         for (sequence, count), span in zip(plan, spans, strict=True):
             with _failing([sequence]):
-                accepted += self._record(sequence, count, span, list(islice(results, span.logit_rows)), row)
+                taken[sequence] = self._record(sequence, count, span, list(islice(results, span.logit_rows)), row)
             row += span.logit_rows
         if drafter:
-            drafter.record(len(plan), row - len(plan), accepted, seconds)
+            drafter.record(len(plan), row - len(plan), sum(len(tokens[1:]) for tokens in taken.values()), seconds)
+        # Only now, since a report wakes the event loop, which would take turns with the sampler for the GIL.
+        for sequence, tokens in taken.items():
+            with _failing([sequence]):
+                for token in tokens:
+                    sequence.report(token)
 
-    def _record(self, sequence: Sequence, count: int, span: Span, results: list[np.ndarray | int], row: int) -> int:
-        """Take a token from each result for as long as the draft held. Return how much of the draft did."""
+    def _record(
+        self, sequence: Sequence, count: int, span: Span, results: list[np.ndarray | int], row: int
+    ) -> list[Token]:
+        """Take a token from each result for as long as the draft held."""
         in_prompt = sequence.computed < sequence.prompt_length
         sequence.computed += count
-        accepted = 0
+        tokens = []
         for accepted, result in enumerate(results):
-            sequence.extend(result)
+            tokens.append(sequence.extend(result))
             sequence.row = row + accepted
             if sequence.ended or sequence.tokens[-1:] != span.tokens[count + accepted : count + accepted + 1]:
                 break
             sequence.computed += 1
         if in_prompt or sequence.computed // PAGE > span.start // PAGE:  # before a sliding page leaves the window
             self._remember(sequence)
-        return accepted
+        return tokens
 
     def _remember(self, sequence: Sequence) -> None:
         if self._cache and sequence.computed:
