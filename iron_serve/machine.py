@@ -44,14 +44,16 @@ def require_memory(weight_bytes: int) -> None:
 
 def read_bandwidth(threads: int, size: int = 2**29) -> float:
     """Return the bytes a second that these threads read from memory: the ceiling for decode."""
-    parts = np.array_split(np.ones(size // 8, np.int64), threads)
-    times = []
-    for _ in range(7):
-        readers = [threading.Thread(target=part.max) for part in parts]
-        started = time.perf_counter()
-        for reader in readers:
-            reader.start()
-        for reader in readers:
-            reader.join()
-        times.append(time.perf_counter() - started)
-    return size / min(times)
+    memory = np.ones(size // 8, np.int64)
+    return max(read_rate(memory, threads) for _ in range(7))
+
+
+def read_rate(memory: np.ndarray, threads: int) -> float:
+    """Return the bytes a second of one pass over the memory."""
+    readers = [threading.Thread(target=part.max) for part in np.array_split(memory.view(np.int64), threads)]
+    started = time.perf_counter()
+    for reader in readers:
+        reader.start()
+    for reader in readers:
+        reader.join()
+    return memory.nbytes / (time.perf_counter() - started)

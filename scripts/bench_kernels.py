@@ -3,7 +3,8 @@
     env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE python scripts/bench_kernels.py
 
 Shapes are E2B's. A kernel's ceiling is the lower of two: the memory's read rate, and the rate at which this CPU issues
-the multiplies in its inner loop, measured with every operand in L1.
+the multiplies in its inner loop, measured with every operand in L1. Both drift on a shared machine, so they take turns
+with the kernel.
 """
 
 import statistics
@@ -22,20 +23,17 @@ from iron_serve.kernels.matmul import matmul
 from iron_serve.kernels.panels import BF16, LAYOUTS, PANEL, Codes, Layout, Matrix, pack
 from iron_serve.kernels.pool import Program
 from iron_serve.kernels.startup import prepare_kernels
-from iron_serve.machine import default_threads, read_bandwidth
+from iron_serve.machine import default_threads, read_rate
 from iron_serve.operators.cpu import Device
 
-HIDDEN, MLP, CHUNK, BLOCK = 1536, 6144, 240, 64
+HIDDEN, MLP, CHUNK, BLOCK, ROUNDS = 1536, 6144, 240, 64, 15
 RNG = np.random.default_rng(0)
 
 
-def seconds(function: Callable[[], object], repeats: int = 7) -> float:
-    times = []
-    for _ in range(repeats + 1):
-        started = time.perf_counter()
-        function()
-        times.append(time.perf_counter() - started)
-    return statistics.median(times[1:])
+def seconds(function: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    function()
+    return time.perf_counter() - started
 
 
 class Bench:
@@ -43,10 +41,9 @@ class Bench:
         self.device = Device(prepare_kernels(), default_threads())
         self.memory = aligned((2**29,), np.uint8)  # far more than any cache
         self.memory.view(np.uint16)[:] = 0x3C23
-        self.bandwidth = read_bandwidth(self.device.pool.threads)
 
-    def time(self, stages: list[list[Call]]) -> float:
-        return seconds(partial(self.device.pool.run, Program(stages)))
+    def runner(self, stages: list[list[Call]]) -> Callable[[], None]:
+        return partial(self.device.pool.run, Program(stages))
 
     def activations(self, count: int, width: int) -> Activations:
         x = Activations.empty(count, width)
@@ -60,27 +57,36 @@ class Bench:
             layout, outputs, inputs, self.memory[index * size : (index + 1) * size].reshape(outputs // PANEL, -1)
         )
 
-    def peak(self, layout: Layout) -> float:
-        """Multiplies a second when one small panel is used again and again."""
+    def peak(self, layout: Layout) -> Callable[[], float]:
+        """Return a probe of the multiplies a second when one small panel is used again and again."""
         matrix, x, panels = self.matrix(layout, PANEL, 512), self.activations(24, 512), 512
         same = np.lib.stride_tricks.as_strided(matrix.panels, (panels, 0), (0, 1))  # a panel's size is then 0
         call = matmul(self.device.isa, x, Matrix(layout, panels * PANEL, 512, same), aligned((24, panels * PANEL + 16)))
-        return 50 * 24 * 512 * panels * PANEL / self.time([[call]] * 50)
+        run = self.runner([[call]] * 50)
+        return lambda: 50 * 24 * 512 * panels * PANEL / seconds(run)
 
-    def show(self, name: str, taken: float, size: float, multiplies: float, peak: float) -> None:
-        least = max(size / self.bandwidth, multiplies / peak)
+    def show(
+        self, name: str, stages: list[list[Call]], size: int, multiplies: int = 0, peak: Callable[[], float] = lambda: 1
+    ) -> None:
+        run, times, shares = self.runner(stages), [], []
+        for _ in range(ROUNDS):
+            least = max(size / read_rate(self.memory, self.device.pool.threads), multiplies / peak())
+            run()  # the probe has emptied the caches, where a small kernel's rows belong
+            times.append(seconds(run))
+            shares.append(least / times[-1])
+        taken = statistics.median(times)
         rates = f"{size / taken / 1e9:7.1f} GB/s{multiplies / taken / 1e9:7.0f} GMAC/s"
-        print(f"{name:34}{rates}{least / taken:7.0%} of its ceiling")
+        print(f"{name:34}{rates}{statistics.median(shares):7.0%} of its ceiling")
 
     def products(self) -> None:
         for layout in LAYOUTS.values():
             size, peak = MLP // PANEL * layout.panel_bytes(HIDDEN), self.peak(layout)
             for count in 1, 4, 8, CHUNK:
                 x, out, copies = self.activations(count, HIDDEN), aligned((count, MLP)), len(self.memory) // size
-                taken = self.time(
-                    [[matmul(self.device.isa, x, self.matrix(layout, MLP, HIDDEN, i), out)] for i in range(copies)]
-                )
-                self.show(f"{layout.name} matmul, {count} rows", taken / copies, size, count * MLP * HIDDEN, peak)
+                matrices = [self.matrix(layout, MLP, HIDDEN, index) for index in range(copies)]
+                stages = [[matmul(self.device.isa, x, matrix, out)] for matrix in matrices]
+                multiplies = copies * count * MLP * HIDDEN
+                self.show(f"{layout.name} matmul, {count} rows", stages, copies * size, multiplies, peak)
 
     def attention(self) -> None:
         context, heads, size, layers, peak = 8192, 8, 512, 24, self.peak(BF16)
@@ -96,14 +102,8 @@ class Bench:
                 attention.attend(self.device.isa, x.floats, kv, context, partials, out, self.device.pool.threads)
                 for kv in caches
             ]
-            taken = self.time([[call] for pair in calls for call in pair]) / used
-            self.show(
-                f"attention over {context}, {count} rows",
-                taken,
-                4 * context * size,
-                2 * count * context * heads * size,
-                peak,
-            )
+            stages, elements = [[call] for pair in calls for call in pair], used * 2 * context * size
+            self.show(f"attention over {context}, {count} rows", stages, 2 * elements, count * heads * elements, peak)
 
     def row_kernels(self) -> None:
         x, y, weight = self.activations(CHUNK, MLP), np.ones((CHUNK, MLP), np.float32), np.ones(MLP, np.float32)
@@ -114,18 +114,18 @@ class Bench:
             "head norm and RoPE": rows.prepare_heads(x.floats, weight[:256], 1e-6, y),
             "soft cap": rows.soft_cap(x.floats, 30),
         }.items():
-            self.show(f"{name}, {CHUNK} rows", self.time([[call]]), 2 * y.nbytes, 0, 1)
+            self.show(f"{name}, {CHUNK} rows", [[call]], 2 * y.nbytes)
 
     def float_gemm(self) -> None:
         x, weights = self.activations(CHUNK, HIDDEN), RNG.standard_normal((HIDDEN, HIDDEN)).astype(bfloat16)
         a, bt, out = x.floats, weights.astype(np.float32), aligned((CHUNK, HIDDEN))
         packed = self.matrix(BF16, HIDDEN, HIDDEN)  # on cache lines, as a model's weights are
         packed.panels[:] = pack(Codes(BF16, weights)).panels
-        b, ours = np.ascontiguousarray(bt.T), Program([[matmul(self.device.isa, x, packed, out)]])
+        b = np.ascontiguousarray(bt.T)
         want = np.einsum("ik,kj", a, b, dtype=np.float64)  # not by BLAS, whose threads would go on spinning
         print(f"\nfloat GEMM, {CHUNK} x {HIDDEN} x {HIDDEN}")
         for name, function in {
-            "packed, ours": partial(self.device.pool.run, ours),
+            "packed, ours": self.runner([[matmul(self.device.isa, x, packed, out)]]),
             "ijk": partial(ijk, a, b, out),
             "ikj": partial(ikj, a, b, out),
             "tiled": partial(tiled, a, b, out),
@@ -134,8 +134,10 @@ class Bench:
             "numpy's BLAS": partial(np.matmul, a, b, out),  # last, for the same reason
         }.items():
             out[:] = np.nan
-            print(f"{name:34}{want.size * HIDDEN / seconds(function, 3) / 1e9:7.1f} GMAC/s")
+            function()
             np.testing.assert_allclose(out, want, atol=1e-2)
+            taken = statistics.median(seconds(function) for _ in range(ROUNDS))
+            print(f"{name:34}{want.size * HIDDEN / taken / 1e9:7.1f} GMAC/s")
 
 
 @njit(parallel=True, fastmath=True)
@@ -184,7 +186,7 @@ def tiled_transposed(a: np.ndarray, bt: np.ndarray, out: np.ndarray) -> None:
 
 if __name__ == "__main__":
     bench = Bench()
-    print(f"{bench.device.isa.name}, {bench.device.pool.threads} threads, reading {bench.bandwidth / 1e9:.1f} GB/s\n")
+    print(f"{bench.device.isa.name}, {bench.device.pool.threads} threads\n")
     bench.products()
     bench.attention()
     bench.row_kernels()
