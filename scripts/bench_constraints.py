@@ -8,7 +8,7 @@ MODEL is a Gemma 4, which may have random weights. Every constrained reply that 
 import argparse
 import time
 
-from iron_serve.engine.sequence import Sequence
+from iron_serve.engine.sequence import Sequence, Token
 from iron_serve.loading import load_service
 from iron_serve.settings import Settings
 from tests.support.schemas import constrained_request, example, misfit
@@ -40,11 +40,12 @@ def time_decode(server: Client, requests: int) -> None:
     """Choosing a token is the only work that a constraint changes, so that is timed against the whole step."""
     choosing, steps, extend = {False: [], True: []}, [], Sequence.extend
 
-    def timed(sequence: Sequence, result: object) -> None:
+    def timed(sequence: Sequence, result: object) -> Token:
         started = time.thread_time()
-        extend(sequence, result)
+        token = extend(sequence, result)
         choosing[sequence.guide is not None].append(time.thread_time() - started)
         steps.append(time.perf_counter())
+        return token
 
     Sequence.extend = timed
     # Left alone, a random model hardly ever ends a string or a number.
