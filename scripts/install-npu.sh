@@ -21,7 +21,7 @@ pyxrt=${PYXRT:-${found[0]:-}}
 [[ -f $pyxrt && $pyxrt =~ cpython-3([0-9]+) ]] ||
     fail "pyxrt was not found. Install the driver as docs/npu.md says, then: sudo apt install python3-xrt"
 minor=${BASH_REMATCH[1]}
-((minor >= 11)) || fail "pyxrt is built for Python 3.$minor, and iron-serve needs 3.11 or later"
+((minor >= 12)) || fail "pyxrt is built for Python 3.$minor, and iron-serve needs 3.12 or later"
 python=/usr/bin/python3.$minor
 [ -x "$python" ] || python=python3.$minor
 "$python" -c "import ensurepip" 2>/dev/null || fail "pyxrt needs Python 3.$minor: sudo apt install python3.$minor-venv"

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from iron_serve.errors import RequestError
 from iron_serve.media.attachment import Attachment
@@ -12,7 +12,7 @@ MOST_SCHEMA_BYTES = 2 * 2**20  # more than any context can show the model
 REMEMBERED_TOOL_SETS = 8  # an agent sends the same tools in every turn
 
 Json = dict[str, Any]
-Part: TypeAlias = str | Attachment  # the kinds of content; ChatTemplate._content renders each
+type Part = str | Attachment  # the kinds of content; ChatTemplate._content renders each
 
 
 @dataclass(frozen=True)

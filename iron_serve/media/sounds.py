@@ -28,7 +28,7 @@ def read_sound(file: Attachment, most_seconds: float) -> np.ndarray:
     import av
 
     try:
-        container = av.open(io.BytesIO(file.data), "r", container_options=_ONLY_THESE_BYTES, metadata_errors="ignore")
+        container = av.open(io.BytesIO(file.data), "r", container_options=_ONLY_THESE_BYTES)
     except (av.FFmpegError, OSError, ValueError):
         raise file.refusal(f"is damaged, or not a file of a supported type: {FORMATS}") from None
     try:

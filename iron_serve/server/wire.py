@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import fields
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -19,7 +19,6 @@ MOST_STOPS = 64
 LONGEST_STOP = 1024
 FAIL_FAST = Field(fail_fast=True)  # or a long list of bad items makes an error for each
 
-T = TypeVar("T")
 NotOffered = Mapping[str, tuple[Any, ...]]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 THINKING_BUDGETS: dict[Effort | None, int] = {"minimal": 256, "low": 1024, "medium": 4096}  # higher ones have none
@@ -41,7 +40,7 @@ def only(*kinds: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-def placed(items: Iterable[T], name: str) -> Iterator[tuple[T, str]]:
+def placed[T](items: Iterable[T], name: str) -> Iterator[tuple[T, str]]:
     """Pair each item with its place in the request, such as messages[2], by which an error names it."""
     return ((item, f"{name}[{index}]") for index, item in enumerate(items))
 

@@ -32,7 +32,7 @@ class Tensor:
         """Return rows as stored, uint8 [count, row_bytes], but with RoPE's partners half a head apart."""
         rows = np.fromfile(self.path, np.uint8, count * self.row_bytes, offset=self.offset + start * self.row_bytes)
         if self.interleaved_head:
-            rows = rows.reshape(-1, self.interleaved_head // 2, 2, self.row_bytes).transpose(0, 2, 1, 3)
+            rows = rows.reshape(-1, self.interleaved_head // 2, 2, self.row_bytes).transpose(0, 2, 1, 3).ravel()
         return rows.reshape(count, self.row_bytes)
 
     def floats(self, raw: np.ndarray) -> np.ndarray:

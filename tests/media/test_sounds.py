@@ -167,3 +167,10 @@ def test_no_window_is_too_long_or_too_short(extra, count):
     samples[-RATE // 5 - 1 :] = 0
     pieces = sounds.windows(samples)
     assert len(pieces) == count and all(RATE // 10 <= len(piece) <= 30 * RATE for piece in pieces)
+
+
+def test_a_title_in_a_windows_code_page_is_no_obstacle():
+    plain = wav_file(tone(RATE))
+    tags = b"LIST" + (18).to_bytes(4, "little") + b"INFOINAM" + (6).to_bytes(4, "little") + "Cafés\0".encode("cp1252")
+    body = plain[8:36] + tags + plain[36:]
+    np.testing.assert_array_equal(read(b"RIFF" + len(body).to_bytes(4, "little") + body), read(plain))

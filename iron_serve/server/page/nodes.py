@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 from itertools import groupby
-from typing import Any, TypeAlias
+from typing import Any
 
 from markdown_it.token import Token
 from pygments import token as syntax
@@ -11,7 +11,7 @@ from pygments.util import ClassNotFound
 
 from iron_serve.chat.markdown import PARSER
 
-Node: TypeAlias = "str | tuple[str, dict[str, str], list[Node]]"  # text, or a tag with its attributes and children
+type Node = str | tuple[str, dict[str, str], list[Node]]  # text, or a tag with its attributes and children
 
 DEEPEST = 32
 LONGEST_COLOURED = 2**13  # characters; some lexers take quadratic time
