@@ -26,6 +26,11 @@ def home() -> Path:
     return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("iron-serve", False)
 
 
+def origin_of(path: Path) -> Path:
+    """Return one name for every route to this file or folder. A linked file keeps its own, as the Hub's need to."""
+    return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+
+
 def fingerprint(*facts: object) -> str:
     return xxhash.xxh3_64_hexdigest(repr(facts).encode())
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from iron_serve import kernels, media, weights
-from iron_serve.home import cached_folder, code_version, files_version, fingerprint
+from iron_serve.home import cached_folder, code_version, files_version, fingerprint, origin_of
 from iron_serve.kernels.panels import Matrix
 from iron_serve.media.attachment import Kind
 from iron_serve.media.convert import Converter
@@ -32,7 +32,7 @@ class TowerWeights:
 
 
 def load_tower(reader: Reader, kind: Kind, hidden: int, bits: int) -> TowerWeights:
-    bits, origin = max(bits, FEWEST_BITS), reader.files[0].absolute()
+    bits, origin = max(bits, FEWEST_BITS), origin_of(reader.files[0])
 
     def build(folder: Path) -> None:
         log.info("Converting the %s encoder to %d bits; this happens once", kind, bits)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from iron_serve import kernels, weights
-from iron_serve.home import cached_folder, code_version, files_version, fingerprint
+from iron_serve.home import cached_folder, code_version, files_version, fingerprint, origin_of
 from iron_serve.kernels.panels import Matrix
 from iron_serve.machine import require_memory
 from iron_serve.weights import store
@@ -43,7 +43,7 @@ class Weights:
 
 def load_weights(source: Path, bits: int, npu: bool = False) -> Weights:
     """`source` is a GGUF file or a model's folder. `bits` is for the tensors that cannot run as they are."""
-    source = source.absolute()
+    source = origin_of(source)
     name = f"models/{fingerprint(str(source))}-{bits}bit{'-npu' if npu else ''}"
     stamp = fingerprint(files_version(files_of(source)), code_version(kernels, weights))
     folder = cached_folder(name, stamp, lambda draft: convert(read_checkpoint(source), bits, draft, npu), source)

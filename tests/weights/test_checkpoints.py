@@ -202,3 +202,13 @@ def test_a_model_that_would_swap_is_refused(tiny_folders, monkeypatch, tmp_path)
     monkeypatch.setattr("iron_serve.machine.MEMORY_LIMIT", tmp_path / "limit")
     with pytest.raises(StartupError, match=r"needs 0\.6 GiB of memory, but only 0\.5"):
         load_weights(tiny_folders["llama"], 8)
+
+
+def test_every_route_to_a_model_shares_one_conversion(tmp_path, monkeypatch):
+    monkeypatch.setenv("IRON_SERVE_HOME", str(tmp_path / "home"))
+    folder = tiny.write_folder(tmp_path / "model", "llama")
+    file = write_gguf(tmp_path / "m.gguf", "llama")
+    (tmp_path / "link").symlink_to(folder)
+    for source in folder, tmp_path / "link", folder / ".." / "model", file, folder / ".." / "m.gguf":
+        load_weights(source, 16)
+    assert len(list((tmp_path / "home").glob("models/*/manifest.json"))) == 2
