@@ -34,9 +34,9 @@ class Attachment:
         header, comma, payload = text.strip().rpartition(",")
         if not (comma and header.lower().startswith("data:") and header.lower().endswith(";base64")):
             payload = text
-        digits = "".join(unquote(payload).split()).rstrip("=")
+        digits = "".join(unquote(payload).split()).rstrip("=").replace("-", "+").replace("_", "/")
         try:
-            data = base64.b64decode(digits + "=" * (-len(digits) % 4), b"-_", validate=True)
+            data = base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True)
         except ValueError:
             problem = "is not base64 or a base64 data URL. This server opens no URL or path: send the file's content"
             raise refusal(kind, part, problem) from None

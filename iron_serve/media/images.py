@@ -37,7 +37,7 @@ def read_image(file: Attachment) -> np.ndarray:
         raise file.refusal(too_large) from None
     except UnidentifiedImageError:
         raise file.refusal(f"is not a file of a supported type: {', '.join(FORMATS)}") from None
-    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError, struct.error) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError, LookupError, struct.error) as error:
         raise file.refusal(f"cannot be decoded: {error}") from error
 
 
