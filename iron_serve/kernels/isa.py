@@ -13,13 +13,11 @@ class Isa:
     lanes: int  # outputs across a register tile
     integer_rows: tuple[int, ...]  # heights of the register tiles, tallest first
     float_rows: tuple[int, ...]
-    # How a few rows draw on memory. Zen 3 reads a quarter faster with several streams and a short reach.
-    streams: int = 4  # panels read side by side
-    reach: int = 3072  # bytes prefetched ahead, of all of them together
+    streams: int = 4  # panels that a few rows read side by side: Zen 3 draws a quarter more from memory that way
 
 
 # 6 x 32 takes 12 registers for a group's integer sums and 12 for the float totals, of 32.
-AVX512 = Isa("avx512", ("avx512f", "avx512bw", "avx512vl", "avx512vnni"), True, 32, (6, 4, 2, 1), (8, 4, 3, 1), 1, 4096)
+AVX512 = Isa("avx512", ("avx512f", "avx512bw", "avx512vl", "avx512vnni"), True, 32, (6, 4, 2, 1), (8, 4, 3, 1), 1)
 AVX2 = Isa("avx2", ("avx2", "fma", "f16c"), False, 16, (4, 3, 2, 1), (4, 3, 2, 1))
 GENERIC = Isa("generic", (), False, 16, (2, 1), (4, 1))
 ISAS = {isa.name: isa for isa in (AVX512, AVX2, GENERIC)}

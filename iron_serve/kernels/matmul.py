@@ -36,6 +36,7 @@ BAND_BYTES = 400_000  # a band of rows stays in L2 while the panels pass over it
 BAND_MULTIPLE = 24  # of every tile's height
 FEW_ROWS = 2  # so few wait on memory, and read several panels side by side; more wait on arithmetic
 FEW_ROWS_GRAIN = 4  # the fewest panels that a thread then claims: shorter runs draw on memory too slowly
+REACH = 4096  # bytes prefetched ahead, in all the streams together
 OFFSETS = {Q4_0: activations.OFFSET_4_BIT, Q8_0: activations.OFFSET_8_BIT}  # Q6_K's is part of its dot product
 
 
@@ -79,7 +80,7 @@ def panel_product(isa: Isa, layout: Layout) -> Function:
 
     One or two rows of integers may take several panels, which lie `apart` panels from each other.
     """
-    heights, reach = isa.float_rows if layout is BF16 else isa.integer_rows, isa.reach
+    heights = isa.float_rows if layout is BF16 else isa.integer_rows
     tall, medium, short, single = (*heights, 1, 1)[:4]
     make = _float_tile if layout is BF16 else _integer_tile
     tiles = {rows: make(isa, layout, rows, PANEL if rows == 1 else isa.lanes) for rows in heights}
@@ -92,7 +93,7 @@ def panel_product(isa: Isa, layout: Layout) -> Function:
     ) -> None:  # fmt: skip
         passes = (rows + tall - 1) // tall
         # Several passes each fetch their share of the next panel.
-        ahead, pace = weights + (reach // panels if passes == 1 else panel_bytes), (LINE + passes - 1) // passes
+        ahead, pace = weights + (REACH // panels if passes == 1 else panel_bytes), (LINE + passes - 1) // passes
         while rows > 0:
             operands = out, out_stride, x, x_stride, weights, panels, apart, panel_bytes, inputs, ahead, pace
             if rows >= tall and rows != 2 * medium:
@@ -163,11 +164,15 @@ def _integer_tile(isa: Isa, layout: Layout, rows: int, lanes: int) -> Function:
     def add_strips(
         totals: Floats, x: Bytes, x_stride: int, header: Bytes, panels: int, spacing: int, part: int, ahead: Bytes
     ) -> None:
+        """Prefetches go line by line across the streams, spread between the sums. Bursts are up to a sixth slower."""
+        stream = 0
         for lane in range(0, PANEL, lanes):
-            for line in range(lines):  # line by line across the streams: bursts in one are up to a tenth slower
-                for panel in range(panels):
-                    prefetch(ahead + panel * spacing + lane * (lines * LINE // lanes) + line * LINE)
             for panel in range(panels):
+                for _ in range(lines):
+                    prefetch(ahead + stream * spacing)
+                    stream += 1
+                    if stream == panels:
+                        stream, ahead = 0, ahead + LINE
                 add_group(totals + (panel * PANEL + lane) * rows, x, x_stride, header + panel * spacing, lane, part)
 
     @inlined
