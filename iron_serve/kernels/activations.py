@@ -16,6 +16,7 @@ from iron_serve.kernels.tiles import (
     low_half,
     maximum,
     pair_sums,
+    pointer,
     rint,
     row_max,
     row_sum,
@@ -65,9 +66,12 @@ class Scratch:
 @inlined
 def quantize_span(floats: Floats, records: Bytes, start: int, stop: int) -> None:
     """Write the records for elements `start` to `stop` of contiguous activations."""
+    for group in range(start // GROUP, stop // GROUP):  # apart, the loops are short enough for groups to overlap
+        peak = maximum(row_max(absolute(load(floats + group * GROUP, GROUP))), SMALLEST_PEAK)
+        store(records + group * RECORD + SCALE, peak)
     for group in range(start // GROUP, stop // GROUP):
         x, record = floats + group * GROUP, records + group * RECORD
-        peak = maximum(row_max(absolute(load(x, GROUP))), SMALLEST_PEAK)
+        peak = load(pointer(record + SCALE, np.float32), 1)
         scale, inverse = peak * (1 / 127), 127.0 / peak
         low, high = rint(load(x, 16) * inverse), rint(load(x + 16, 16) * inverse)
         low_sums, high_sums = pair_sums(low), pair_sums(high)
