@@ -15,7 +15,7 @@ import numpy as np
 from iron_serve.kernels.rows import SLICE, sum_exponentials
 
 GREEDY_BELOW = 1e-6  # dividing by less could overflow, and would choose the same
-COLUMNS = 1024
+LOWEST = np.finfo(np.float32).min  # so a masked token, at -inf, is never a candidate
 SUM_ERROR = 1e-9  # more than a float64 running sum over any vocabulary can be off by
 
 
@@ -68,8 +68,6 @@ class Sampler:
         return Draw(s.temperature, s.top_k, self._uniform()) if s.top_k > 0 and s.top_p == 1 and not s.min_p else None
 
     def choose(self, logits: np.ndarray) -> int:
-        if not np.isfinite(logits.max()):
-            raise FloatingPointError("the model produced logits that are not finite")
         s = self._settings
         draw = Draw(0 if s.temperature < GREEDY_BELOW else s.temperature, s.top_k, self._uniform())
         return sample(self._adjusted(logits), draw, s.top_p, s.min_p)
@@ -104,10 +102,12 @@ class Sampler:
 
 def sample(logits: np.ndarray, draw: Draw, top_p: float = 1, min_p: float = 0) -> int:
     if not draw.temperature:
-        return int(logits.argmax())
+        _require_finite(logits[best := int(logits.argmax())])  # a NaN counts as the largest
+        return best
     ids = largest(logits, draw.top_k) if 0 < draw.top_k < len(logits) else None
     scaled = (logits if ids is None else logits[ids]) / np.float32(draw.temperature)
-    weights = np.exp(scaled - scaled.max(), dtype=np.float64)
+    _require_finite(peak := scaled.max())
+    weights = np.exp(scaled - peak, dtype=np.float64)
     kept = np.flatnonzero(weights >= max(min_p, _nucleus_floor(weights, top_p) if top_p < 1 else 0))
     index = kept[_first_past(weights[kept], draw.uniform)]
     return int(index if ids is None else ids[index])
@@ -134,19 +134,32 @@ def _nucleus_floor(weights: np.ndarray, top_p: float) -> float:
 
 def largest(values: np.ndarray, count: int) -> np.ndarray:
     """Return, in index order, where the values are at least the `count`-th largest."""
-    floor = -np.inf
-    if count <= COLUMNS <= len(values):
-        # The columns' maxima give a floor that few values pass: a tenth of the cost of partitioning them all.
-        maxima = values[: len(values) // COLUMNS * COLUMNS].reshape(-1, COLUMNS).max(axis=0)
-        floor = np.partition(maxima, -count)[-count]
-    ids = np.flatnonzero(values >= max(floor, np.finfo(values.dtype).min))  # a grammar may leave only a few
-    count = min(count, len(ids))
-    return ids[values[ids] >= np.partition(values[ids], -count)[-count]]
+    slices = _slices(values)
+    peaks = slices.max(axis=1)
+    _require_finite(peaks.max())
+    # The slices' peaks give a floor that few values pass, and tell which slices hold them.
+    floor = max(np.partition(peaks, -count)[-count], LOWEST) if count <= len(peaks) else LOWEST
+    tall = np.flatnonzero(peaks >= floor)
+    which, places = np.divmod(np.flatnonzero(slices[tall] >= floor), SLICE)
+    ids = tall[which] * SLICE + places
+    passed, count = values[ids], min(count, len(ids))  # a grammar may leave only a few
+    return ids[passed >= np.partition(passed, -count)[-count]]
 
 
 def logprobs(logits: np.ndarray, token: int, count: int) -> Logprobs:
-    top = sorted(largest(logits, max(count, 1)).tolist(), key=lambda i: -logits[i])
-    peak, sums = float(logits[top[0]]), np.empty(len(logits) // SLICE, np.float32)
-    sum_exponentials(np.ascontiguousarray(logits, np.float32), peak, sums).run()  # in a third of numpy's time
-    log_total = peak + math.log(sums.sum() + np.exp(logits[len(sums) * SLICE :] - peak).sum())
+    top, slices = sorted(largest(logits, max(count, 1)).tolist(), key=lambda i: -logits[i]), _slices(logits)
+    peak, sums = float(logits[top[0]]), np.empty(len(slices), np.float32)
+    sum_exponentials(slices.ravel(), peak, sums).run()  # in a third of numpy's time
+    log_total = peak + math.log(sums.sum())
     return Logprobs(float(logits[token]) - log_total, [(i, float(logits[i]) - log_total) for i in top[:count]])
+
+
+def _slices(values: np.ndarray) -> np.ndarray:
+    if missing := -len(values) % SLICE:
+        values = np.pad(values, (0, missing), constant_values=-np.inf)
+    return np.ascontiguousarray(values, np.float32).reshape(-1, SLICE)
+
+
+def _require_finite(peak: float) -> None:
+    if not math.isfinite(peak):
+        raise FloatingPointError("the model produced logits that are not finite")

@@ -59,7 +59,12 @@ def test_a_draw_depends_on_seed_choice_and_position_alone():
     assert len({tuple(draws(30)), tuple(draws(30, seed=2)), tuple(draws(30, choice=1))}) == 3
 
 
-@given(st.integers(1, 5000), st.integers(1, 1500), st.sampled_from([2, 50, 10**6]), st.integers(0, 99))
+@given(
+    st.integers(1, 50_000),
+    st.integers(1, 64) | st.integers(1, 1500),
+    st.sampled_from([2, 50, 10**6]),
+    st.integers(0, 99),
+)
 def test_largest_keeps_ties_in_index_order(size, count, levels, seed):
     values = np.float32(np.random.default_rng(seed).integers(0, levels, size))
     count = min(count, size)
@@ -110,6 +115,11 @@ def test_logprobs():
     np.testing.assert_allclose([got.chosen, *dict(got.top).values()], want[[7, *dict(got.top)]], atol=1e-5)
 
 
-def test_nan_is_an_error_and_not_a_token():
+@pytest.mark.parametrize("settings", [{"temperature": 0}, {}, {"top_k": 2}, {"top_k": 64, "logit_bias": {9: 1}}])
+@pytest.mark.parametrize("bad", [np.nan, -np.nan, np.inf])
+@pytest.mark.parametrize("place", [0, 777, 4999])
+def test_a_logit_that_is_not_finite_is_an_error_and_not_a_token(settings, bad, place):
+    logits = np.float32(np.random.default_rng(0).normal(0, 8, 5000))
+    logits[place] = bad
     with pytest.raises(FloatingPointError):
-        draws(1, np.float32([0, np.nan]), temperature=0)
+        draws(1, logits, **settings)
