@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import fields
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -73,6 +73,12 @@ class Wire(BaseModel):
             if data.get(name) not in (None, *harmless):
                 raise RequestError(f"{name} is not supported. Leave it out.", code="unsupported_parameter", param=name)
         return {key: value for key, value in data.items() if value is not None}
+
+    def required(self, name: str, when: bool) -> Self:
+        """For validators. Text under a misspelt key would otherwise be dropped as an unknown field."""
+        if when and name not in self.model_fields_set:
+            raise ValueError(f"{name} is required")
+        return self
 
 
 class SamplingFields(Wire):

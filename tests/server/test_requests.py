@@ -1,6 +1,7 @@
 """What clients send. The case numbers are those of the project's list of faults reported against other servers."""
 
 import json
+import re
 
 import openai
 import pytest
@@ -31,6 +32,24 @@ def test_case_1_parts_nulls_and_unknown_fields(server):
     parts = history(lambda text: [{"type": "text", "text": text}], None)
     assert server.chat(messages=parts, store=False, novel={"x": 1}, tool_choice="auto", **nulls).is_success
     assert server.model.prompts[0] == server.model.prompts[1]
+
+
+@pytest.mark.parametrize(
+    ("path", "field"), [("/v1/chat/completions", "messages"), ("/v1/responses", "input"), ("/v1/messages", "messages")]
+)
+@pytest.mark.parametrize(
+    ("message", "missing"),
+    [
+        ({"contents": "hi"}, "content"),
+        ({"content": None}, "content"),
+        ({"content": [{"type": "text", "txt": "hi"}]}, "text"),
+    ],
+)
+def test_a_users_words_under_the_wrong_key_are_refused(server, path, field, message, missing):
+    response = server.http.post(path, json={field: [{"role": "user"} | message], "max_tokens": 1})
+    assert response.status_code == 400
+    assert re.search(rf"{field}\.0.*{missing}.* required", response.json()["error"]["message"])
+    assert server.http.post(path, json={field: [{"role": "user", "content": ""}], "max_tokens": 1}).is_success
 
 
 def test_case_2_an_unknown_model(server):

@@ -16,6 +16,7 @@ from iron_serve.server.access import Access
 from iron_serve.server.run import Server, listen
 
 COMMAND = [sys.executable, "-m", "iron_serve"]
+LOAD_SECONDS = 600  # a full-size model may have to be converted first
 
 
 class Client:
@@ -53,7 +54,7 @@ def in_thread(load, access=None, wait=True):
     thread = threading.Thread(target=server.serve_on, args=[listener])
     thread.start()
     try:
-        wait_until(lambda: not wait or client.http.get("/health").is_success)
+        wait_until(lambda: not wait or client.http.get("/health").is_success, LOAD_SECONDS)
         yield client
     finally:
         client.http.close()

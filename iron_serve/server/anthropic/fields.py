@@ -1,8 +1,8 @@
 """The request of POST /v1/messages."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AliasChoices, AliasPath, Field
+from pydantic import AliasChoices, AliasPath, Field, model_validator
 
 from iron_serve.chat.conversation import Conversation, Json, Message, Options, Part, Tool, ToolCall, ToolChoice
 from iron_serve.media.attachment import Attachment
@@ -37,6 +37,10 @@ class ContentBlock(Wire):
     text: str = ""
     tool_name: str = ""
     source: Source = Source()
+
+    @model_validator(mode="after")
+    def _has_its_text(self) -> Self:
+        return self.required("text", self.type == "text")
 
     def neutral(self, place: str) -> Part:
         if self.type == "image":

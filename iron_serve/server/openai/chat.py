@@ -1,10 +1,10 @@
 """POST /v1/chat/completions"""
 
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from fastapi import APIRouter, Request, Response
-from pydantic import AliasChoices, AliasPath, BeforeValidator, ConfigDict, Field
+from pydantic import AliasChoices, AliasPath, BeforeValidator, ConfigDict, Field, model_validator
 
 from iron_serve.chat.conversation import Conversation, Json, Message, Options, ToolCall
 from iron_serve.chat.events import Delta, Piece
@@ -51,6 +51,10 @@ class ChatMessage(Wire):
     tool_calls: Annotated[list[PastCall], FAIL_FAST] = []
     tool_call_id: str = ""
     name: str = ""
+
+    @model_validator(mode="after")
+    def _has_its_content(self) -> Self:
+        return self.required("content", self.role == "user")
 
     def neutral(self, place: str) -> Message:
         role = "system" if self.role == "developer" else self.role

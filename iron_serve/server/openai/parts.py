@@ -26,9 +26,7 @@ class ContentPart(Wire):
 
     @model_validator(mode="after")
     def _has_its_text(self) -> Self:
-        if self.type in TEXTS and "text" not in self.model_fields_set:
-            raise ValueError("text is required")
-        return self
+        return self.required("text", self.type in TEXTS)
 
     def neutral(self, place: str) -> Part:
         return (

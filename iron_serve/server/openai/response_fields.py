@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, Field, model_validator
 
 from iron_serve.chat.conversation import Conversation, Json, Message, Options, Tool, ToolCall
 from iron_serve.errors import RequestError
@@ -42,6 +42,10 @@ class Item(Named):
     call_id: str = ""
     arguments: str = ""
     input: str = ""
+
+    @model_validator(mode="after")
+    def _has_its_content(self) -> Self:
+        return self.required("content", self.type == "message" and self.role == "user")
 
     def neutral(self, place: str) -> Message:
         if self.type == "reasoning":
