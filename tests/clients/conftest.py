@@ -55,11 +55,17 @@ def api(request, server):
 
 
 @pytest.fixture(scope="package")
-def random_gemma(gemma4_file, tmp_path_factory):
-    """A tiny Gemma 4 with random weights and Google's template, served with the default cache and drafts."""
+def random_gemma_folder(gemma4_file, tmp_path_factory):
+    """A tiny Gemma 4 with random weights and Google's template."""
     config = tiny.CONFIGS["e2b"] | {"max_position_embeddings": 4096}
     folder = tiny.write_folder(tmp_path_factory.mktemp("random") / "fake", "e2b", config)
     (folder / "chat_template.jinja").write_bytes(gemma4_file("e2b/chat_template.jinja").read_bytes())
     add_tool_controls(folder)
-    with in_thread(lambda: load_service(Settings(str(folder), threads=1))) as client:
+    return folder
+
+
+@pytest.fixture(scope="package")
+def random_gemma(random_gemma_folder):
+    """Served with the default cache and drafts."""
+    with in_thread(lambda: load_service(Settings(str(random_gemma_folder), threads=1))) as client:
         yield client
