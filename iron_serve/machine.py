@@ -1,12 +1,9 @@
-"""What this machine gives the process: cores, memory, and the rate at which it reads that."""
+"""What this machine gives the process: cores and memory."""
 
 import math
-import threading
-import time
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
 import psutil
 
 from iron_serve.errors import StartupError
@@ -40,20 +37,3 @@ def require_memory(weight_bytes: int) -> None:
             f"the model needs {needed / 2**30:.1f} GiB of memory, but only {free / 2**30:.1f} GiB is free. "
             "Close other programs, or choose a smaller model or fewer --bits"
         )
-
-
-def read_bandwidth(threads: int, size: int = 2**29) -> float:
-    """Return the bytes a second that these threads read from memory: the ceiling for decode."""
-    memory = np.ones(size // 8, np.int64)
-    return max(read_rate(memory, threads) for _ in range(7))
-
-
-def read_rate(memory: np.ndarray, threads: int) -> float:
-    """Return the bytes a second of one pass over the memory."""
-    readers = [threading.Thread(target=part.max) for part in np.array_split(memory.view(np.int64), threads)]
-    started = time.perf_counter()
-    for reader in readers:
-        reader.start()
-    for reader in readers:
-        reader.join()
-    return memory.nbytes / (time.perf_counter() - started)

@@ -18,12 +18,13 @@ from numba import njit, prange
 
 from iron_serve.kernels import attention, rows
 from iron_serve.kernels.activations import Activations
+from iron_serve.kernels.bandwidth import read_rate
 from iron_serve.kernels.launch import Call, aligned
 from iron_serve.kernels.matmul import matmul
 from iron_serve.kernels.panels import BF16, LAYOUTS, PANEL, Codes, Layout, Matrix, pack
 from iron_serve.kernels.pool import Program
 from iron_serve.kernels.startup import prepare_kernels
-from iron_serve.machine import default_threads, read_rate
+from iron_serve.machine import default_threads
 from iron_serve.operators.cpu import Device
 
 HIDDEN, MLP, CHUNK, BLOCK, ROUNDS = 1536, 6144, 240, 64, 15
@@ -70,7 +71,7 @@ class Bench:
     ) -> None:
         run, times, shares = self.runner(stages), [], []
         for _ in range(ROUNDS):
-            least = max(size / read_rate(self.memory, self.device.pool.threads), multiplies / peak())
+            least = max(size / read_rate(self.device.pool, self.memory), multiplies / peak())
             run()  # the probe has emptied the caches, where a small kernel's rows belong
             times.append(seconds(run))
             shares.append(least / times[-1])

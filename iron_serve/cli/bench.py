@@ -14,7 +14,7 @@ def run(arguments: argparse.Namespace) -> None:
     from iron_serve.devices.placement import place_model
     from iron_serve.engine.benchmark import Benchmark
     from iron_serve.engine.engine import Engine
-    from iron_serve.machine import read_bandwidth
+    from iron_serve.kernels.bandwidth import read_bandwidth
 
     chosen = settings(arguments)
     placed = place_model(chosen)
@@ -24,6 +24,6 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"{name:13}{rate:9.1f} tok/s   {what}", flush=True)
         if name == "decode" and placed.model.checks_drafts:  # so it decodes on the CPU
             speed = rate * placed.weights.nbytes
-            ceiling = read_bandwidth(placed.cpu.pool.threads)
+            ceiling = read_bandwidth(placed.cpu.pool)
             print(f"{'':13}{speed / 1e9:9.1f} GB/s    of weights; a plain read gets {ceiling / 1e9:.1f} GB/s")
     engine.close()

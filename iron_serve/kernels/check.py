@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from ml_dtypes import bfloat16
 
-from iron_serve.kernels import attention, rows, tower_check, twins
+from iron_serve.kernels import attention, bandwidth, rows, tower_check, twins
 from iron_serve.kernels.activations import GROUP, RECORD, SCALE, Activations
 from iron_serve.kernels.bfloats import narrow, widen
 from iron_serve.kernels.isa import ISAS, Isa
@@ -72,6 +72,9 @@ class Check:
         logits, sums = original[2:].ravel(), self.normal(3)
         self.run(rows.sum_exponentials(logits, 50, sums))
         yield "sum_exponentials", sums, twins.sum_exponentials(logits, 50)
+        memory, peaks = self.normal(3, bandwidth.STREAMS * bandwidth.RUN), self.normal(3)
+        self.run(bandwidth.find_peaks(memory, peaks))
+        yield "find_peaks", peaks, memory.max(axis=1)
         yield from self.conversions()
 
     def attention(self) -> Comparisons:
