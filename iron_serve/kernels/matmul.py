@@ -55,7 +55,8 @@ def matmul(isa: Isa, x: Activations, matrix: Matrix, out: np.ndarray) -> Call:
 
 @cache
 def matmul_kernel(isa: Isa, layout: Layout) -> Kernel:
-    product, streams = panel_product(isa, layout), _streams(isa, layout)
+    streams = isa.streams
+    product = panel_product(isa, layout, streams)
 
     def multiply(
         first: int, last: int, _: Bytes,
@@ -75,15 +76,19 @@ def matmul_kernel(isa: Isa, layout: Layout) -> Kernel:
 
 
 @cache
-def panel_product(isa: Isa, layout: Layout) -> Function:
+def panel_product(isa: Isa, layout: Layout, streams: int = 1) -> Function:
     """Return a function that multiplies any number of rows by a panel, and meanwhile prefetches what follows.
 
-    One or two rows of integers may take several panels, which lie `apart` panels from each other.
+    One or two rows may take up to `streams` panels, which lie `apart` panels from each other.
     """
     heights = isa.float_rows if layout is BF16 else isa.integer_rows
     tall, medium, short, single = (*heights, 1, 1)[:4]
     make = _float_tile if layout is BF16 else _integer_tile
-    tiles = {rows: make(isa, layout, rows, PANEL if rows == 1 else isa.lanes) for rows in heights}
+    tiles = {
+        rows: make(isa, layout, rows, PANEL if rows == 1 else isa.lanes, streams if rows <= FEW_ROWS else 1)
+        for rows in heights
+    }
+    one_pass = 1 if layout is BF16 and isa.lanes < PANEL else tall  # the most rows that read their panel only once
     tall_tile, medium_tile, short_tile, single_tile = (tiles[rows] for rows in (tall, medium, short, single))
 
     @inlined
@@ -93,7 +98,7 @@ def panel_product(isa: Isa, layout: Layout) -> Function:
     ) -> None:  # fmt: skip
         passes = (rows + tall - 1) // tall
         # Several passes each fetch their share of the next panel.
-        ahead, pace = weights + (REACH // panels if passes == 1 else panel_bytes), (LINE + passes - 1) // passes
+        ahead, pace = weights + (REACH // panels if rows <= one_pass else panel_bytes), (LINE + passes - 1) // passes
         while rows > 0:
             operands = out, out_stride, x, x_stride, weights, panels, apart, panel_bytes, inputs, ahead, pace
             if rows >= tall and rows != 2 * medium:
@@ -110,39 +115,46 @@ def panel_product(isa: Isa, layout: Layout) -> Function:
     return product
 
 
-def _streams(isa: Isa, layout: Layout) -> int:
-    return 1 if layout is BF16 else isa.streams
-
-
-def _float_tile(_: Isa, layout: Layout, rows: int, lanes: int) -> Function:
+def _float_tile(_: Isa, layout: Layout, rows: int, lanes: int, streams: int) -> Function:
+    """The tile's strips of outputs each make their own pass, and share out the prefetches."""
     pairs = lanes // 2  # a 32-bit word holds two weights, and one instruction widens either
+    room, half, in_registers = streams * rows * lanes, rows * pairs, streams == 1
 
     @inlined
     def tile(
         out: Floats, out_stride: int, x: Bytes, x_stride: int,
-        weights: Bytes, _panels: int, _apart: int, _panel_bytes: int, inputs: int, ahead: Bytes, pace: int,
+        weights: Bytes, panels: int, apart: int, panel_bytes: int, inputs: int, ahead: Bytes, pace: int,
     ) -> int:  # fmt: skip
+        totals, panels = local_floats(room, in_registers), panels if streams > 1 else 1
+        spacing, pace = apart * panel_bytes, pace * lanes // PANEL
         for lane in range(0, PANEL, lanes):
-            even, odd, strip = zeros(rows, pairs), zeros(rows, pairs), weights + 2 * lane
+            for part in range(2 * panels):
+                store_rows(totals + part * half, zeros(rows, pairs), pairs)
             for k in range(inputs):
-                prefetch(ahead + k * pace)
                 column = load_column(pointer(x, np.float32) + k, x_stride >> 2, rows)
-                both = load(pointer(strip + 2 * k * PANEL, np.int32), pairs)
-                even, odd = fma(column, from_bits(both << 16), even), fma(column, from_bits(both & -65536), odd)
-            store_rows(out + lane, interleave(even, odd), out_stride)
+                for panel in range(panels):
+                    prefetch(ahead + panel * spacing)
+                    both = load(pointer(weights + panel * spacing + 2 * (k * PANEL + lane), np.int32), pairs)
+                    even, odd = totals + 2 * panel * half, totals + (2 * panel + 1) * half
+                    store_rows(even, fma(column, from_bits(both << 16), load_rows(even, pairs, rows, pairs)), pairs)
+                    store_rows(odd, fma(column, from_bits(both & -65536), load_rows(odd, pairs, rows, pairs)), pairs)
+                ahead = ahead + pace
+            for panel in range(panels):
+                even, odd = totals + 2 * panel * half, totals + (2 * panel + 1) * half
+                sums = interleave(load_rows(even, pairs, rows, pairs), load_rows(odd, pairs, rows, pairs))
+                store_rows(out + panel * apart * PANEL + lane, sums, out_stride)
         return rows
 
     return tile
 
 
-def _integer_tile(isa: Isa, layout: Layout, rows: int, lanes: int) -> Function:
+def _integer_tile(isa: Isa, layout: Layout, rows: int, lanes: int, streams: int) -> Function:
     """All the tile's strips of outputs take their turn at each group, so that each panel is read front to back."""
     dot, widen = group_dot(isa, layout, rows, lanes), extend_half if isa.features else from_half
     parts, block_bytes, header_bytes = layout.block // GROUP, layout.block_bytes, layout.header_bytes
     has_minimums, offset, subscales = layout.has_minimums, OFFSETS.get(layout, 0), PANEL * GROUP // layout.group
     group_bytes, lines = PANEL * GROUP * layout.bits // 8, -(-block_bytes // parts * lanes // PANEL // LINE)
-    block, streams = layout.block, _streams(isa, layout) if rows <= FEW_ROWS else 1
-    room, in_registers = rows * streams * PANEL, lanes == PANEL and not layout.has_subscales
+    block, room, in_registers = layout.block, rows * streams * PANEL, lanes == PANEL and not layout.has_subscales
 
     @inlined
     def add_group(totals: Floats, x: Bytes, x_stride: int, header: Bytes, lane: int, part: int) -> None:
@@ -165,14 +177,14 @@ def _integer_tile(isa: Isa, layout: Layout, rows: int, lanes: int) -> Function:
         totals: Floats, x: Bytes, x_stride: int, header: Bytes, panels: int, spacing: int, part: int, ahead: Bytes
     ) -> None:
         """Prefetches go line by line across the streams, spread between the sums. Bursts are up to a sixth slower."""
-        stream = 0
+        place = 0
         for lane in range(0, PANEL, lanes):
             for panel in range(panels):
                 for _ in range(lines):
-                    prefetch(ahead + stream * spacing)
-                    stream += 1
-                    if stream == panels:
-                        stream, ahead = 0, ahead + LINE
+                    prefetch(ahead + place)
+                    place += spacing
+                    if streams == 1 or place >= panels * spacing:
+                        place += LINE - panels * spacing
                 add_group(totals + (panel * PANEL + lane) * rows, x, x_stride, header + panel * spacing, lane, part)
 
     @inlined
