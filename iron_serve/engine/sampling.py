@@ -147,9 +147,10 @@ def largest(values: np.ndarray, count: int) -> np.ndarray:
 
 
 def logprobs(logits: np.ndarray, token: int, count: int) -> Logprobs:
-    top, slices = sorted(largest(logits, max(count, 1)).tolist(), key=lambda i: -logits[i]), _slices(logits)
-    peak, sums = float(logits[top[0]]), np.empty(len(slices), np.float32)
-    sum_exponentials(slices.ravel(), peak, sums).run()  # in a third of numpy's time
+    padded = _slices(logits).ravel()
+    top = sorted(largest(padded, max(count, 1)).tolist(), key=lambda i: -logits[i])
+    peak, sums = float(logits[top[0]]), np.empty(len(padded) // SLICE, np.float32)
+    sum_exponentials(padded, peak, sums).run()  # in a third of numpy's time
     log_total = peak + math.log(sums.sum())
     return Logprobs(float(logits[token]) - log_total, [(i, float(logits[i]) - log_total) for i in top[:count]])
 
